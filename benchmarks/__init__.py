@@ -1,0 +1,1 @@
+"""Measurements of jaxdist, beside PyTorch where it has a counterpart."""

@@ -1,0 +1,87 @@
+"""A real slow network on one Linux machine: one process per network namespace, behind `tc`.
+
+All of it lives in anonymous network, mount and process namespaces, so the kernel removes the links
+and ends the hosts when the caller exits, even by SIGKILL. Nothing in it has a route to the outside.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+SUBNET = "10.77.0"
+RESULT_PREFIX = "RESULT "
+
+
+def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) -> str:
+    cores = sorted(os.sched_getaffinity(0))
+    lines = ["set -e", "mount -t tmpfs none /run", "ip link add hub up type bridge"]
+    for rank in range(hosts):
+        ip = f"ip -n host{rank}"
+        lines += [
+            f"ip netns add host{rank}",
+            f"ip link add port{rank} type veth peer name eth0 netns host{rank}",
+            f"ip link set port{rank} master hub up",
+            f"{ip} address add {SUBNET}.{rank + 1}/24 dev eth0",
+            f"{ip} link set eth0 up",
+            f"{ip} link set lo up",
+        ]
+        if rate:
+            shape = f"tbf rate {rate} burst 128kb latency 200ms"
+            lines.append(f"tc -n host{rank} qdisc add dev eth0 root {shape}")
+    for rank in range(hosts):
+        # Gloo advertises whatever the host name resolves to, so the name is the address.
+        named = shlex.quote(f"hostname {SUBNET}.{rank + 1} && exec {shlex.join(command)}")
+        lines.append(
+            f"RANK={rank} WORLD_SIZE={hosts} MASTER_ADDR={SUBNET}.1 MASTER_PORT=29500 "
+            f"ip netns exec host{rank} unshare --uts taskset -c {cores[rank % len(cores)]} "
+            f"sh -c {named} >{shlex.quote(str(logs / str(rank)))} 2>&1 &"
+        )
+    return "\n".join(lines + ["wait -n"] * hosts)
+
+
+def run_hosts(
+    arguments: Sequence[str], *, hosts: int = 2, rate: str | None = "1gbit", timeout: float = 900
+) -> list[list[dict[str, Any]]]:
+    """Runs `python ARGUMENTS` on each host and returns, per host, what it passed to `report`."""
+    isolate = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--mount", "--pid"]
+    isolate += ["--fork", "--kill-child", "--mount-proc"]
+    if os.geteuid():
+        isolate.append("--map-root-user")
+    with tempfile.TemporaryDirectory() as folder:
+        script = _script([sys.executable, *arguments], hosts, rate, Path(folder))
+        done = subprocess.run(
+            [*isolate, "bash", "-c", script],
+            cwd=ROOT,
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "PATH": os.environ["PATH"] + ":/usr/sbin"},
+            timeout=timeout,
+            capture_output=True,
+            text=True,
+        )
+        logs = [path.read_text() for path in sorted(Path(folder).iterdir())]
+    if done.returncode:
+        raise RuntimeError("\n".join([f"{shlex.join(arguments)} failed:", done.stderr, *logs]))
+    return [
+        [
+            json.loads(line.removeprefix(RESULT_PREFIX))
+            for line in log.splitlines()
+            if line.startswith(RESULT_PREFIX)
+        ]
+        for log in logs
+    ]
+
+
+def report(**fields: Any) -> None:
+    """Hands one result from a host to `run_hosts`."""
+    print(RESULT_PREFIX + json.dumps(fields), flush=True)
+
+
+def sent_bytes() -> int:
+    """The kernel's count of the bytes that this host has sent."""
+    return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())

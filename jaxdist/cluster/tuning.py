@@ -1,0 +1,44 @@
+"""Process settings that make collectives between CPU hosts fast. None is needed for correctness."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import sys
+
+import jax
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def tune_cpu_process() -> None:
+    """Call before JAX starts its threads, which inherit these settings."""
+    if sys.platform != "linux" or not _runs_on_cpu():
+        return
+    cores = len(os.sched_getaffinity(0))
+    if cores < 2:
+        # XLA sizes its pools by the cores. With one thread, no transfer can overlap computing.
+        os.environ.setdefault("PJRT_NPROC", "2")
+    # Gloo's socket thread wakes, preempts the thread that holds its lock, and spins on that lock
+    # until the next scheduler tick: 4 ms a collective. Batch threads do not preempt on waking.
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # some sandboxes forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # XLA allocates a program's temporaries anew at each step. glibc hands blocks over 32 MB back to
+    # the kernel, and every page then faults again. Keep them in one heap instead.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _runs_on_cpu() -> bool:
+    """Tells without starting a backend, which would be too early."""
+    if platforms := jax.config.jax_platforms:
+        return platforms == "cpu"
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return not plugins and importlib.util.find_spec("libtpu") is None

@@ -1,0 +1,1 @@
+"""What is sent: compressors, and the reduction that gives them error feedback."""

@@ -1,0 +1,164 @@
+"""Compressors made from an `encode` and a `decode`, and the three ways their payloads travel."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist.collectives.replication import as_varying
+from jaxdist.collectives.wire import Leaves, Wire, nbytes
+from jaxdist.compression.batching import Batches
+from jaxdist.compression.compressor import Compressor
+from jaxdist.trees import PyTree, pad_to_multiple
+
+
+class Codec(Compressor):
+    """Subclass this for a compressor of your own.
+
+    It gets error feedback, bucketing, checkpoints and byte counts. Set `linear = True` if the sum
+    of payloads decodes to the sum of what they decode to; all devices then share the key. Set
+    `whole_leaves = True` to see each leaf in its own shape, instead of flat blocks of it.
+    """
+
+    whole_leaves: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
+        """The payload for the float32 array `x`: any pytree of arrays."""
+
+    @abc.abstractmethod
+    def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
+        """An array shaped as `like`. `key` is the one that `encode` had."""
+
+    def block_size(self, shape: tuple[int, ...]) -> int:
+        """The length of the flat blocks into which a leaf is cut; zeros fill up the last."""
+        return min(256, -(-math.prod(shape) // 32) * 32)
+
+    def reduce(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        items = [x.shape if self.whole_leaves else (self.block_size(x.shape),) for x in leaves]
+        batches = Batches(leaves, items)
+        coders = [
+            _Coder(self, array, size, jax.random.fold_in(key, number))
+            for number, (array, size) in enumerate(zip(batches.arrays, batches.sizes, strict=True))
+        ]
+        if self.linear:
+            means, sent = _by_sum(coders, wire)
+        elif self.whole_leaves or wire.size <= 2:
+            means, sent = _by_gather(coders, wire)
+        else:
+            means, sent = _in_two_stages(coders, wire)
+        return batches.restore(means), batches.restore(sent), state
+
+
+class _Coder:
+    """A codec applied to each row of one array, with a key for each row and sender."""
+
+    def __init__(self, codec: Codec, rows: jax.Array, size: int, key: jax.Array) -> None:
+        self.codec, self.rows, self.size, self.key = codec, rows, size, key
+        self.like = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+
+    def encode(self, rows: jax.Array, sender: Any, first: Any = 0) -> PyTree:
+        payload = jax.vmap(self.codec.encode)(rows, self._keys(sender, first, len(rows)))
+        if not jax.tree.leaves(payload):
+            raise ValueError(f"{type(self.codec).__name__}.encode returned no array.")
+        # Without it XLA may drop a cast and its inverse, and `sent` would not be what was sent.
+        return lax.optimization_barrier(payload)
+
+    def decode(self, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
+        keys = self._keys(sender, first, len(jax.tree.leaves(payload)[0]))
+        rows = jax.vmap(lambda part, key: self.codec.decode(part, self.like, key))(payload, keys)
+        if rows.shape[1:] != self.like.shape:
+            raise ValueError(
+                f"{type(self.codec).__name__}.decode returned shape {rows.shape[1:]}: "
+                f"return like.shape, here {self.like.shape}."
+            )
+        return rows.astype(self.like.dtype)
+
+    def decode_mean(self, payloads: PyTree, wire: Wire, first: Any = 0) -> jax.Array:
+        """The mean of what the devices' stacked payloads decode to, added in device order."""
+
+        def part(sender: Any) -> jax.Array:
+            payload = jax.tree.map(lambda x: x[sender], payloads)
+            return as_varying(self.decode(payload, sender, first) / wire.size, wire.axes.names)
+
+        if wire.size <= 2:
+            return part(0) + part(1) if wire.size == 2 else part(0)
+        zeros = as_varying(
+            jnp.zeros(jax.eval_shape(part, 0).shape, self.like.dtype), wire.axes.names
+        )
+        return lax.fori_loop(0, wire.size, lambda sender, total: total + part(sender), zeros)
+
+    def payload_bytes(self, payload: PyTree) -> float:
+        """The share of `payload` that is not padding."""
+        arrays = jax.tree.leaves(payload)
+        return nbytes(arrays) * self.size / (len(arrays[0]) * self.like.size)
+
+    def _keys(self, sender: Any, first: Any, count: int) -> jax.Array:
+        key = jax.random.fold_in(self.key, sender)
+        return jax.vmap(lambda row: jax.random.fold_in(key, row))(first + jnp.arange(count))
+
+
+def _send(move: Callable[[Leaves, float], Leaves], payloads: PyTree, size: float) -> PyTree:
+    leaves, structure = jax.tree.flatten(payloads)
+    return structure.unflatten(move(leaves, size))
+
+
+def _payload_bytes(coders: Sequence[_Coder], payloads: Sequence[PyTree]) -> float:
+    return sum(coder.payload_bytes(p) for coder, p in zip(coders, payloads, strict=True))
+
+
+def _by_sum(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
+    payloads = [coder.encode(coder.rows, 0) for coder in coders]
+    totals = _send(wire.sum, payloads, _payload_bytes(coders, payloads))
+    return (
+        [coder.decode(total, 0) / wire.size for coder, total in zip(coders, totals, strict=True)],
+        [coder.decode(payload, 0) for coder, payload in zip(coders, payloads, strict=True)],
+    )
+
+
+def _by_gather(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
+    """Everyone decodes everyone's payload. Its bytes grow with the devices, up to the exact sum's."""
+    encoded = {coder: coder.encode(coder.rows, wire.index) for coder in coders}
+    exact = [c for c in coders if wire.size * c.payload_bytes(encoded[c]) >= 2 * nbytes([c.rows])]
+    results = {}
+    if exact:
+        for coder, total in zip(exact, wire.sum([coder.rows for coder in exact]), strict=True):
+            results[coder] = total / wire.size, coder.rows
+    rest = [coder for coder in coders if coder not in results]
+    payloads = [encoded[coder] for coder in rest]
+    gathered = _send(wire.gather, payloads, _payload_bytes(rest, payloads))
+    for coder, own, everyones in zip(rest, payloads, gathered, strict=True):
+        results[coder] = coder.decode_mean(everyones, wire), coder.decode(own, wire.index)
+    return [results[coder][0] for coder in coders], [results[coder][1] for coder in coders]
+
+
+def _in_two_stages(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
+    """Each device averages one share of the rows in float32, and encodes that again for all.
+
+    A device sends under twice its payload at any device count, and nothing is added in a narrow type.
+    """
+    size, index = wire.size, wire.index
+    payloads = [coder.encode(pad_to_multiple(coder.rows, size), index) for coder in coders]
+    shares = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), payloads)
+    received = _send(wire.all_to_all, shares, _payload_bytes(coders, payloads))
+    firsts = [index * -(-len(coder.rows) // size) for coder in coders]
+    mine = [
+        c.decode_mean(r, wire, first) for c, r, first in zip(coders, received, firsts, strict=True)
+    ]
+    again = [c.encode(x, size, first) for c, x, first in zip(coders, mine, firsts, strict=True)]
+    gathered = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _send(wire.gather, again, 0))
+    means, sent = [], []
+    for i, coder in enumerate(coders):
+        # What the second encoding lost is known only here, so this device's residual takes it all.
+        change = size * (coder.decode(again[i], size, firsts[i]) - mine[i])
+        own = coder.decode(payloads[i], index).reshape(size, *change.shape)
+        own += jnp.where(jnp.arange(size)[:, None, None] == index, change, 0)
+        sent.append(own.reshape(-1, *coder.like.shape)[: len(coder.rows)])
+        means.append(coder.decode(gathered[i], size)[: len(coder.rows)])
+    return means, sent

@@ -1,0 +1,45 @@
+"""A random subset of each leaf, the same on every device."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist.compression.codec import Codec
+from jaxdist.compression.compressor import On
+from jaxdist.trees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomK(Codec):
+    """Sends a fraction `ratio` of each leaf, drawn anew at each step from the run's seed.
+
+    All devices draw the same entries, so no index is sent and the values are summed on the way.
+    """
+
+    ratio: float = 0.25
+    on: On | None = None
+    default_on: ClassVar[On] = "update"
+    linear: ClassVar[bool] = True
+    whole_leaves: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_fraction("ratio")
+
+    def _indices(self, size: int, key: jax.Array) -> jax.Array:
+        """Evenly spaced from a random start: all equally likely, without a permutation."""
+        k = max(1, round(self.ratio * size))
+        gap, longer = divmod(size, k)
+        slots = jnp.arange(k, dtype=jnp.uint32)
+        start = jax.random.randint(key, (), 0, size).astype(jnp.uint32)
+        indices = start + slots * gap + jnp.minimum(slots, longer)
+        return jnp.where(indices >= size, indices - size, indices)
+
+    def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
+        return x.ravel()[self._indices(x.size, key)]
+
+    def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
+        dense = jnp.zeros(like.size, like.dtype).at[self._indices(like.size, key)]
+        return dense.set(payload, unique_indices=True).reshape(like.shape)

@@ -1,0 +1,53 @@
+"""The largest entries of each leaf."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxdist.compression.codec import Codec
+from jaxdist.compression.compressor import On
+from jaxdist.compression.selection import largest, positions
+from jaxdist.trees import PyTree
+
+_DEFAULT_RATIO = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(Codec):
+    """Sends each leaf's largest entries: a fraction `ratio` of them, or `k`.
+
+    Their positions travel as indices or as a bit mask, whichever is smaller. Every device receives
+    every other's entries, so among many devices a leaf travels exactly where that is cheaper.
+    """
+
+    ratio: float | None = None
+    k: int | None = None
+    on: On | None = None
+    default_on: ClassVar[On] = "update"
+    whole_leaves: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ratio is not None and self.k is not None:
+            raise ValueError(f"TopK(ratio={self.ratio}, k={self.k}): pass only one of the two.")
+        if self.ratio is not None:
+            self._check_fraction("ratio")
+        if self.k is not None:
+            self._check_integer("k", 1)
+
+    def _kept(self, size: int) -> int:
+        return min(size, self.k or max(1, round((self.ratio or _DEFAULT_RATIO) * size)))
+
+    def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
+        k = self._kept(x.size)
+        mask = largest(x.ravel(), k)
+        indices = positions(mask, k)
+        return x.ravel()[indices], {"mask": mask} if mask.size < k else {"indices": indices}
+
+    def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
+        values, where = payload
+        indices = positions(where["mask"], values.size) if "mask" in where else where["indices"]
+        dense = jnp.zeros(like.size, like.dtype).at[indices].set(values, unique_indices=True)
+        return dense.reshape(like.shape)

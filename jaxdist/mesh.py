@@ -1,0 +1,82 @@
+"""Devices and processes, arranged as a `("node", "local")` mesh."""
+
+import numbers
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxdist.trees import group_indices
+
+AXES = ("node", "local")
+
+
+def simulate_devices(count: int) -> None:
+    """Makes JAX run on `count` CPU devices. Call it before JAX first touches a device."""
+    _check_count("simulate_devices(count)", count)
+    try:
+        jax.config.update("jax_num_cpu_devices", int(count))
+    except RuntimeError:
+        if jax.local_device_count() == count and jax.default_backend() == "cpu":
+            return
+        raise ValueError(
+            f"simulate_devices({count}) came too late: JAX already runs on "
+            f"{jax.local_device_count()} {jax.default_backend()} device(s). Call it before the "
+            "first JAX operation; in a notebook, restart the kernel."
+        ) from None
+    jax.config.update("jax_platforms", "cpu")
+
+
+def make_mesh(local_group_size: int | None = None, *, num_devices: int | None = None) -> Mesh:
+    """A mesh with a row per node.
+
+    Args:
+        local_group_size: devices per node. By default a node is a host, or a TPU slice.
+        num_devices: how many devices to use, equally many from each process. By default all.
+    """
+    devices = _choose(num_devices)
+    hosts = group_indices(devices, _host)
+    if local_group_size is None:
+        if len({len(host) for host in hosts}) > 1:
+            raise ValueError(
+                f"The hosts have {[len(host) for host in hosts]} devices: pass a "
+                "local_group_size that divides each, or fewer num_devices."
+            )
+        local_group_size = len(hosts[0])
+    _check_count("local_group_size", local_group_size)
+    if len(devices) % local_group_size:
+        divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
+        raise ValueError(
+            f"local_group_size={local_group_size} does not divide the {len(devices)} devices: "
+            f"use one of {divisors}."
+        )
+    return Mesh(np.array(devices).reshape(-1, local_group_size), AXES)
+
+
+def _choose(count: int | None) -> list[jax.Device]:
+    devices = sorted(jax.devices(), key=lambda d: (_host(d), d.process_index, d.id))
+    if count is None:
+        return devices
+    _check_count("num_devices", count)
+    processes = group_indices(devices, lambda device: device.process_index)
+    share, left_over = divmod(count, len(processes))
+    most = min(map(len, processes))
+    if left_over or share > most:
+        raise ValueError(
+            f"num_devices={count}, but there are {len(devices)} in {len(processes)} process(es): "
+            f"use a multiple of {len(processes)} up to {most * len(processes)}, or call "
+            "jd.simulate_devices first."
+        )
+    return [devices[i] for process in processes for i in process[:share]]
+
+
+def _host(device: jax.Device) -> int:
+    # Accelerators that share a fast interconnect share a slice index, whichever process owns them.
+    if device.platform == "cpu":
+        return device.process_index
+    return getattr(device, "slice_index", 0)
+
+
+def _check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name}={value!r}: pass a whole number of at least 1.")

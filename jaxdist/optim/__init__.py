@@ -1,0 +1,1 @@
+"""When replicas synchronise, and in what order with the optimizer."""

@@ -1,0 +1,114 @@
+"""The synchronisation of one fragment of the parameters, in the three moves that overlap needs.
+
+`stage` takes a replica's change since the last synchronised point. `send` averages the changes.
+`merge` moves that point, and swaps the replica's staged change for the move. Any steps that the
+replica took since `stage` are kept, which is what makes a late swap harmless (Kale et al., "Eager
+updates", arXiv 2502.12996). All three run inside `shard_map`.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist.collectives.axes import Axes
+from jaxdist.collectives.per_device import PerDevice
+from jaxdist.compression.reduction import Reduction, ReductionState, only
+from jaxdist.mesh import AXES
+from jaxdist.trees import PyTree, apply_change, change_between, widen
+
+
+class Point(NamedTuple):
+    """A place in training: the synchronised one, or a replica's."""
+
+    params: PyTree
+    model_state: PyTree
+
+
+class Turn(NamedTuple):
+    """What a fragment carries from round to round."""
+
+    optimizer: Any
+    reduction: ReductionState
+    step: jax.Array
+    """How many steps were done when it was last staged."""
+    waiting: jax.Array
+    """Whether `change` is yet to be merged. It stays here until then, so a resume sends it again."""
+    change: PerDevice | None
+
+
+class Arrival(NamedTuple):
+    """What `send` brings."""
+
+    mean: Point
+    reduction: ReductionState
+    sent: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Fragment:
+    """Some leaves of the parameters. One fragment also carries the model's state."""
+
+    positions: list[int]
+    with_model_state: bool
+    reduction: Reduction
+    optimizer: optax.GradientTransformation | None
+
+    def init(self, point: Point, overlap: bool) -> Turn:
+        """One device's state."""
+        part = jax.tree.map(widen, self._part(point).params)
+        change = PerDevice(self._change(point, point)) if overlap else None
+        optimizer = self.optimizer.init(part) if self.optimizer else None
+        return Turn(optimizer, self.reduction.init(part), jnp.int32(0), jnp.bool_(False), change)
+
+    def stage(self, shared: Point, own: Point, turn: Turn, step: jax.Array) -> Turn:
+        """Takes the replica's change, after `step` steps."""
+        change = (turn.change or PerDevice(None)).set(self._change(shared, own))
+        return turn._replace(step=step, waiting=step > turn.step, change=change)
+
+    def send(self, turn: Turn) -> Arrival:
+        """Averages the replicas' staged changes."""
+        assert turn.change
+        axes, change = Axes.of(AXES), turn.change.get()
+        state = turn.reduction._replace(step=turn.step - 1)
+        reduced = self.reduction(
+            change.params, state, axes, riders=change.model_state, per_node=True
+        )
+        return Arrival(Point(reduced.mean, reduced.riders), reduced.state, axes.meter.digits())
+
+    def merge(
+        self, shared: Point, own: Point, turn: Turn, arrival: Arrival
+    ) -> tuple[Point, Point, Turn]:
+        """The next synchronised point, and the replica's."""
+        assert turn.change
+        start, move, optimizer = self._part(shared), arrival.mean, turn.optimizer
+        if self.optimizer:
+            gradient = jax.tree.map(jnp.negative, move.params)
+            updates, optimizer = self.optimizer.update(
+                gradient, optimizer, jax.tree.map(widen, start.params)
+            )
+            move = move._replace(params=updates)
+        since = jax.tree.map(jnp.subtract, self._change(shared, own), turn.change.get())
+        moved = jax.tree.map(apply_change, start, move)
+        turn = turn._replace(
+            optimizer=optimizer, reduction=arrival.reduction, waiting=jnp.bool_(False)
+        )
+        return (
+            self._into(shared, moved),
+            self._into(own, jax.tree.map(apply_change, moved, since)),
+            turn,
+        )
+
+    def _change(self, shared: Point, own: Point) -> Point:
+        return jax.tree.map(change_between, self._part(shared), self._part(own))
+
+    def _part(self, point: Point) -> Point:
+        return Point(
+            only(point.params, self.positions), point.model_state if self.with_model_state else None
+        )
+
+    def _into(self, whole: Point, part: Point) -> Point:
+        params = jax.tree.map(lambda old, new: new if new.size else old, whole.params, part.params)
+        return Point(params, part.model_state if self.with_model_state else whole.model_state)

@@ -1,0 +1,1 @@
+"""The trainer: its settings, step, data and loop."""

@@ -1,0 +1,91 @@
+"""Applies a run's settings to data: its batch size, its order, and this process's share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxdist.cluster.agreement import require_same
+from jaxdist.training.batches import Placer, Rows
+from jaxdist.training.feed import SAME_DATA, Loaded
+from jaxdist.training.params import TrainingParams
+from jaxdist.training.sources import Source, digest_of, is_indexed, source_of
+
+_EVALUATION_ROWS = 32  # for each device, when no batch size is known
+
+
+class Loader:
+    """Opens data, and puts its batches on a mesh."""
+
+    def __init__(self, mesh: Mesh, training: TrainingParams, per_process: bool) -> None:
+        self._training, self._devices = training, mesh.size
+        self._placer = Placer(mesh, per_process)
+        self.same_data = self._placer.shares == 1
+        """Whether every process passes the same data."""
+        self._usual, self._compared = training.batch_size, jax.process_count() == 1
+        if training.batch_size:
+            self._require_divisible(f"batch_size={training.batch_size}", training.batch_size)
+
+    def open(self, data: Any) -> Source:
+        """Training data."""
+        return self._open(data, self._training.batch_size, self._training.shuffle)
+
+    def open_for_evaluation(self, data: Any, *, repeated: bool) -> Source:
+        """Validation data, in its own order."""
+        if repeated and isinstance(data, Iterator):
+            raise ValueError(
+                "val is an iterator, which can be read only once: pass a list of its batches, or a "
+                "function from a position to batches."
+            )
+        size = self._training.batch_size
+        if size is None and is_indexed(data) and not isinstance(data, list):
+            size = self._usual or _EVALUATION_ROWS * self._devices
+        source = self._open(data, size, shuffle=False)
+        if source.countable:
+            if source.batches is None:
+                raise ValueError("The evaluation data never ends: take repeat() off it.")
+            require_same({SAME_DATA: source.identity()["examples"]})
+        return source
+
+    def load(self, rows: Rows) -> Loaded:
+        """A batch of any size."""
+        return Loaded(self._placer(rows), rows.count * self._placer.shares)
+
+    def for_training(self, rows: Rows) -> Loaded:
+        """As `load`, but the usual size, which is the first batch's if none is set, must divide."""
+        if self._usual is None:
+            examples = rows.count * self._placer.shares
+            self._require_divisible(f"A batch of {examples} examples", examples)
+            self._usual = examples
+        return self.load(rows)
+
+    def for_step(self, rows: Rows) -> Loaded:
+        """As `for_training`, for a batch that the user handed over. The first is compared."""
+        if not self._compared:
+            content = self.same_data and rows.arrays is None
+            require_same(
+                {SAME_DATA: digest_of(rows.take(np.arange(rows.count))) if content else rows.count}
+            )
+            self._compared = True
+        return self.for_training(rows)
+
+    def _open(self, data: Any, size: int | None, shuffle: bool) -> Source:
+        share = size and size // self._placer.shares
+        return source_of(
+            data, share, self._training.seed, shuffle=shuffle, own_share=not self.same_data
+        )
+
+    def _require_divisible(self, what: str, examples: int) -> None:
+        micro = self._training.gradient_accumulation or 1
+        parts = self._devices * micro
+        if examples % parts:
+            among = f"{self._devices} devices" + (
+                f" x gradient_accumulation={micro}" if micro > 1 else ""
+            )
+            near = sorted({max(examples // parts, 1) * parts, (examples // parts + 1) * parts})
+            raise ValueError(
+                f"{what} does not divide among {among}: use a multiple of {parts}, such as "
+                f"{' or '.join(map(str, near))}."
+            )

@@ -1,0 +1,117 @@
+"""`fit`: a loop of steps, with evaluation, the user's hooks and saves after each."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+
+from jaxdist.training.display import Display
+from jaxdist.training.feed import Feed
+from jaxdist.training.journal import StepResult
+from jaxdist.training.keeper import Keeper
+from jaxdist.training.params import TrainingParams
+from jaxdist.training.run import Run, uninterrupted
+from jaxdist.values import check_keys
+
+logger = logging.getLogger("jaxdist")
+
+
+@dataclasses.dataclass
+class Loop:
+    """One call of `fit`."""
+
+    run: Run
+    training: TrainingParams
+    feed: Feed
+    keeper: Keeper | None
+    validate: Callable[[], dict[str, float]] | None
+    hooks: Sequence[Callable[[StepResult], object]]
+    base_rate: float | None
+    display: Display
+
+    def fit(self) -> None:
+        """Trains to the end of the run."""
+        run = self.run
+        self._set_length()
+        # Bad data is found before the first evaluation compiles.
+        if self._upcoming() and run.progress.evaluated is None:
+            run.journal.start_clock()
+            if self._evaluate(patience=True, plateau=False):
+                self._save()
+        while self._step():
+            pass
+        run.journal.catch_up()
+        run.journal.raise_if_failing()
+        if run.flush() or run.progress.evaluated != run.progress.step:
+            self._evaluate(patience=False, plateau=False)
+        self._save()
+
+    def _set_length(self) -> None:
+        progress, length = self.run.progress, self.feed.length
+        if (
+            self.run.schedule.needs_length
+            and progress.step
+            and progress.length not in (None, length)
+        ):
+            logger.warning(
+                "The %s schedule stretches from %s steps to %s, so the rate jumps at step %d.",
+                self.run.schedule.name,
+                progress.length,
+                length,
+                progress.step + 1,
+            )
+        progress.length = length
+
+    def _upcoming(self) -> bool:
+        progress = self.run.progress
+        if 0 < self.training.patience <= progress.patience.stale:
+            logger.info("Stopped early: the best evaluation was at step %s.", progress.best.step)
+            return False
+        return self.feed.upcoming(progress.position, progress.step) is not None
+
+    def _step(self) -> bool:
+        run, training, before = self.run, self.training, self.run.progress.position
+        # An interrupt waits for the step's evaluation too, which patience and plateau count.
+        with uninterrupted():
+            if not self._upcoming():
+                return False
+            loaded, after = self.feed.upcoming(before, run.progress.step)  # type: ignore[misc]
+            result = run.step(loaded, after)
+            self.feed.advance()
+            save = not after.offset and after.epoch % training.save_interval == 0
+            if not result.step % training.eval_interval if training.eval_interval else save:
+                save |= self._evaluate(patience=True, plateau=True)
+            if save:
+                self._save()
+        run.journal.raise_if_failing()
+        for hook in self.hooks:
+            hook(result)
+        if self.keeper:
+            self.keeper.log()
+        self.display.show(run.journal.rows)
+        return True
+
+    def _evaluate(self, *, patience: bool, plateau: bool) -> bool:
+        """Evaluates, and says whether the result is the best so far."""
+        if not self.validate:
+            return False
+        run, training, progress = self.run, self.training, self.run.progress
+        results = self.validate()
+        check_keys("best_metric", [training.best_metric], results)
+        value = results[training.best_metric]
+        run.journal.catch_up()
+        if run.journal.rows:
+            run.journal.rows[-1]["validation"] = results
+        progress.best = progress.best.after(progress.step, value, training.best_mode)
+        if patience:
+            progress.patience = progress.patience.after(progress.step, value, training.best_mode)
+        if plateau and training.lr_scheduler == "plateau":
+            options = {"mode": training.best_mode, **(training.scheduler_params or {})}
+            progress.plateau = progress.plateau.after(value, options, self.base_rate)
+        progress.evaluated = progress.step
+        run.changes += 1
+        self.display.evaluated(training.best_metric, value)
+        return progress.best.step == progress.step
+
+    def _save(self) -> None:
+        if self.keeper:
+            self.keeper.save()

@@ -1,0 +1,53 @@
+"""What the host remembers of a run, besides its history: saved with every checkpoint."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+from jaxdist.optim.schedules import Plateau
+from jaxdist.training.feed import Position
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    """The best evaluation so far."""
+
+    step: int | None = None
+    value: float | None = None
+    """`None` while there was none but NaN, which ranks last."""
+    stale: int = 0
+    """Evaluations since."""
+
+    def after(self, step: int, value: float, mode: str) -> "Best":
+        """The best, once the evaluation at `step` gave `value`."""
+        sign = 1 if mode == "min" else -1
+        if not math.isnan(value) and (self.value is None or sign * value < sign * self.value):
+            return Best(step, value)
+        return Best(step) if self.step is None else Best(self.step, self.value, self.stale + 1)
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands."""
+
+    step: int = 0
+    position: Position = dataclasses.field(default_factory=Position)
+    length: int | None = None
+    """The steps that the schedule spans."""
+    evaluated: int | None = None
+    """The step of the last evaluation."""
+    best: Best = dataclasses.field(default_factory=Best)
+    patience: Best = dataclasses.field(default_factory=Best)
+    """As `best`, without a run's closing evaluation, which a longer run would not have made."""
+    plateau: Plateau = dataclasses.field(default_factory=Plateau)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, through JSON."""
+        nested = {
+            "position": Position(*fields["position"]),
+            "best": Best(**fields["best"]),
+            "patience": Best(**fields["patience"]),
+            "plateau": Plateau(**fields["plateau"]),
+        }
+        return cls(**fields | nested)

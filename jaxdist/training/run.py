@@ -1,0 +1,103 @@
+"""The holder of a run's state: it launches steps, and knows nothing of data or folders."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import P
+from jax.sharding import Mesh, NamedSharding
+
+from jaxdist.optim.scheduled import Knobs
+from jaxdist.optim.schedules import Schedule
+from jaxdist.training.engine import Engine
+from jaxdist.training.feed import Loaded, Position
+from jaxdist.training.journal import Journal, StepResult
+from jaxdist.training.progress import Progress
+from jaxdist.training.step import State
+from jaxdist.trees import PyTree, named_leaves
+
+
+class Run:
+    """The state on the devices, and the host's record of it."""
+
+    def __init__(
+        self, engine: Engine, mesh: Mesh, schedule: Schedule, state: State, frozen: PyTree
+    ) -> None:
+        self.engine, self.mesh, self.schedule = engine, mesh, schedule
+        self.state, self.frozen = state, frozen
+        self.progress = Progress()
+        self.changes = 0
+        """Grows whenever there is something new to save."""
+        self.journal = Journal(
+            [f"the gradient of {path or 'params'!r}" for path, _ in named_leaves(state.params)]
+            + [f"model_state {path!r}" for path, _ in named_leaves(state.model_state)]
+            + ["the loss", "the gradient's norm"]
+        )
+        self._knobs: tuple[Any, Knobs] | None = None
+
+    def step(self, loaded: Loaded, position: Position | None = None) -> StepResult:
+        """Launches one step; `position` is the data's after it. Call it in `uninterrupted`."""
+        number = self.progress.step + 1
+        self.journal.start_clock()
+        self.state, info, sent = self.engine.step(
+            self.state, self.frozen, loaded.batch, self._current_knobs(), number
+        )
+        self.progress.step, self.progress.position = number, position or self.progress.position
+        self.changes += 1
+        return self.journal.add(number, loaded.examples, info, sent)
+
+    def flush(self) -> bool:
+        """Synchronises replicas that are apart, and says whether any were."""
+        with uninterrupted():
+            self.state, sent = self.engine.flush(self.state)
+            self.journal.add_bytes(sent)
+            self.changes += bool(sent)
+        return bool(sent)
+
+    def _current_knobs(self) -> Knobs:
+        values = self.progress.length, self.progress.plateau.scale
+        if self._knobs is None or self._knobs[0] != values:
+            if values[0] is None and self.schedule.needs_length:
+                raise ValueError(
+                    f"lr_scheduler={self.schedule.name!r} spans the whole run, whose length is not "
+                    "known: set max_steps."
+                )
+            everywhere = NamedSharding(self.mesh, P())
+            self._knobs = (
+                values,
+                Knobs(
+                    *(
+                        jax.make_array_from_callback(
+                            (), everywhere, np.array(x or 0, np.float32).__getitem__
+                        )
+                        for x in values
+                    )
+                ),
+            )
+        return self._knobs[1]
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds a first Ctrl-C back until the end: a step consumes the state before it returns the next."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])

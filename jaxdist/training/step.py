@@ -1,0 +1,120 @@
+"""One training step as a pure transaction: it commits everywhere or nowhere."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist.collectives.axes import Axes
+from jaxdist.mesh import AXES
+from jaxdist.optim.loss_scale import LossScale
+from jaxdist.optim.scheduled import Knobs
+from jaxdist.optim.sync import Exchanged, Sync, SyncState
+from jaxdist.training.batches import Batch
+from jaxdist.training.info import Info
+from jaxdist.training.objective import Inputs, Objective
+from jaxdist.trees import PyTree, apply_change, select, widen
+
+
+class State(NamedTuple):
+    """All that a run carries on its devices. What differs between them is marked `PerDevice`."""
+
+    step: Any
+    params: PyTree
+    model_state: PyTree
+    sync: Any
+    loss_scale: LossScale | None = None
+    ema: PyTree = None
+    rounds: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """Local gradients, one reduction, the optimizer, and a commit if all was finite."""
+
+    objective: Objective
+    sync: Sync
+    seed: int
+    ema_decay: float | None
+
+    def init(self, params: PyTree, model_state: PyTree) -> State:
+        """One device's first state."""
+        return State(
+            jnp.zeros((), jnp.int32),
+            params,
+            model_state,
+            self.sync.init(params),
+            LossScale.first() if self.objective.mixed_precision == "fp16" else None,
+            None if self.ema_decay is None else jax.tree.map(lambda x: jnp.copy(widen(x)), params),
+        )
+
+    def inputs(self, state: State, frozen: PyTree) -> Inputs:
+        """The loss's inputs on this device, with a key of its own for this step."""
+        key = jax.random.key(self.seed)
+        for number in (
+            1,
+            state.step,
+            jax.lax.axis_index(AXES),
+        ):  # 1 sets it apart from compressors'
+            key = jax.random.fold_in(key, number)
+        return Inputs(state.params, state.model_state, frozen, key)
+
+    def exchange(
+        self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, axes: Axes
+    ) -> tuple[Exchanged, SyncState]:
+        """The half that runs on each device and communicates over `axes`."""
+        scale = state.loss_scale and state.loss_scale.scale
+        own, weight = self.objective.gradient(self.inputs(state, frozen), batch, scale)  # type: ignore[arg-type]
+        extra = {"knobs": knobs, "value": own.loss}
+        riders = own._replace(grads=None)
+        return self.sync.exchange(own.grads, state.params, state.sync, axes, extra, weight, riders)
+
+    def commit(
+        self,
+        state: State,
+        exchanged: Exchanged,
+        sync: SyncState,
+        knobs: Knobs,
+        sent: Any,
+        **extra: Any,
+    ) -> tuple[State, Info]:
+        """The half that needs no communication. `sent` is the exchange's meter reading."""
+        means = exchanged.riders
+        extra |= {"knobs": knobs, "value": means.loss}
+        updates, sync, observed = self.sync.finish(exchanged, state.params, sync, extra)
+        params = optax.apply_updates(state.params, updates)
+        model_state = jax.tree.map(apply_change, state.model_state, means.state_change)
+
+        checked = [*jax.tree.leaves(means.state_change), means.loss, observed.grad_norm]
+        bad = jnp.concatenate(
+            [observed.bad != 0, jnp.stack([~jnp.isfinite(x).all() for x in checked])]
+        )
+        weight = jnp.float32(1) if exchanged.weight is None else exchanged.weight
+        finite = ~bad.any()
+        new = params, model_state, sync, self.average(state.ema, params)
+        old = state.params, state.model_state, state.sync, state.ema
+        params, model_state, sync, ema = select(finite & (weight != 0), new, old)
+
+        scale = state.loss_scale
+        info = Info.of(
+            means.metrics,
+            sent,
+            loss=means.loss,
+            weight=weight,
+            grad_norm=observed.grad_norm,
+            first_bad=jnp.where(finite, -1, bad.argmax()),
+            learning_rate=observed.learning_rate,
+            loss_scale=scale and scale.scale,
+        )
+        return State(
+            state.step + 1, params, model_state, sync, scale and scale.after(finite), ema
+        ), info
+
+    def average(self, ema: PyTree, params: PyTree) -> PyTree:
+        """The moving average, one step on."""
+        if ema is None or self.ema_decay is None:
+            return None
+        rate = 1 - self.ema_decay
+        return jax.tree.map(lambda old, new: old + rate * (new - old), ema, params)

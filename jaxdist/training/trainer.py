@@ -1,0 +1,219 @@
+"""The trainer that users call. It wires the parts together and holds no logic of a step."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxdist.cluster.agreement import require_same
+from jaxdist.cluster.startup import initialize
+from jaxdist.monitor.stats import TrainingStats
+from jaxdist.training.assembly import Assembly
+from jaxdist.training.batches import rows_of
+from jaxdist.training.config import DistributedConfig
+from jaxdist.training.display import Display
+from jaxdist.training.evaluation import Evaluator
+from jaxdist.training.feed import SAME_DATA, Feed, read_pass
+from jaxdist.training.hooks import Hook
+from jaxdist.training.journal import StepResult
+from jaxdist.training.keeper import Keeper, Resume
+from jaxdist.training.loader import Loader
+from jaxdist.training.loop import Loop
+from jaxdist.training.objective import Inputs
+from jaxdist.training.params import TrainingParams
+from jaxdist.training.run import uninterrupted
+from jaxdist.training.soundness import refuse_unsound
+from jaxdist.training.weights import copy_out
+from jaxdist.trees import PyTree
+
+
+class Trainer:
+    """Trains `params` on all devices. With several processes, each makes the same calls.
+
+    Args:
+        loss_fn: `(params, batch, key) -> loss`, a scalar mean or a `jd.Output`, written as for one
+            device. `key` differs between devices, micro-batches and steps; evaluation passes `None`.
+        optimizer: a ready optax optimizer, or a factory `learning_rate -> optimizer`.
+        learning_rate: for a factory: a number or an optax schedule.
+        model_state: arrays that the loss gets as `model_state=` and returns changed in its `Output`.
+        frozen: arrays that the loss gets as `frozen=`, never differentiated or sent.
+        eval_fn: replaces `loss_fn` in evaluation. It is required there with `model_state`.
+        donate: free the caller's `params` instead of keeping a second copy.
+        per_process_batches: each process passes its own share of the data, and not all of it.
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        optimizer: Any,
+        config: DistributedConfig | None = None,
+        training: TrainingParams | None = None,
+        *,
+        learning_rate: Any = None,
+        model_state: PyTree = None,
+        frozen: PyTree = None,
+        eval_fn: Callable[..., Any] | None = None,
+        donate: bool = False,
+        per_process_batches: bool = False,
+    ) -> None:
+        self.config = DistributedConfig() if config is None else config
+        self.training = TrainingParams() if training is None else training
+        _require("config", self.config, DistributedConfig)
+        _require("training", self.training, TrainingParams)
+        _require("loss_fn", loss_fn, Callable)
+        _require("eval_fn", loss_fn if eval_fn is None else eval_fn, Callable)
+        refuse_unsound(self.config, self.training)
+        initialize(self.training.distributed)
+        trees = params, model_state, frozen
+        parts = self._parts = Assembly(
+            loss_fn, trees, optimizer, learning_rate, self.config, self.training
+        )
+        self.mesh = parts.compiler.mesh
+        self._loader = Loader(self.mesh, self.training, per_process_batches)
+        self._evaluator = None
+        if eval_fn or model_state is None:
+            objective = dataclasses.replace(parts.objective, function=eval_fn or loss_fn)
+            self._evaluator = Evaluator(objective, parts.compiler)
+        self._run = parts.start(donate)
+        self._keeper = (
+            Keeper(self._run, self.training, parts.identity) if self.training.output_dir else None
+        )
+        self._feed: Feed | None = None
+
+    def step(self, batch: PyTree) -> StepResult:
+        """Launches one step on a pytree of arrays with a row per example, and does not wait for it."""
+        loaded = self._loader.for_step(rows_of(batch))
+        with uninterrupted():
+            result = self._run.step(loaded)
+        self._run.journal.raise_if_failing()
+        return result
+
+    def fit(
+        self,
+        train: Any = None,
+        val: Any = None,
+        hooks: Iterable[Hook] = (),
+        *,
+        resume: Resume = "auto",
+        progress: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Trains to the end of the run, from where it stands, and returns its whole history.
+
+        Args:
+            train: arrays, an indexable source, a grain dataset, `position -> iterator of batches`,
+                or any iterable of batches.
+            val: validation data, of the same kinds.
+            hooks: each is called as `hook(trainer, result)` after every step.
+            resume: `"force"` goes on from an `output_dir` whose run had other settings.
+            progress: show progress on stderr.
+        """
+        run, loader, hooks = self._run, self._loader, list(hooks)
+        _require_resume(resume)
+        for hook in hooks:
+            _require("Each of hooks", hook, Callable)
+        refuse_unsound(self.config, self.training, validation=val is not None)
+        validate = None if val is None else self._evaluation(val, repeated=True)
+        if self._feed is None or self._feed.train is not train:
+            self._feed = Feed(
+                train, self.training, loader.open, loader.for_training, loader.same_data
+            )
+        feed = self._feed
+        require_same({SAME_DATA: feed.identity()})
+        rate = self._parts.optimizer.learning_rate
+        with (
+            self._keeper.holding(resume, feed.identity())
+            if self._keeper
+            else contextlib.nullcontext()
+        ):
+            display = Display(run.progress.step, feed.length, progress)
+            bound = [functools.partial(hook, self) for hook in hooks]
+            base_rate = None if callable(rate) else rate
+            try:
+                Loop(
+                    run, self.training, feed, self._keeper, validate, bound, base_rate, display
+                ).fit()
+            finally:
+                run.journal.stop_clock()
+                display.close(run.journal.rows)
+        return list(run.journal.rows)
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """`{"loss": ..., **metrics}` of `params` over `data`, with every example counted once."""
+        return self._evaluation(data, repeated=False)()
+
+    def flush(self) -> None:
+        """Brings what replicas learnt apart (local steps, delayed updates) into `params`."""
+        self._run.flush()
+
+    def save(self) -> Path:
+        """Writes a checkpoint in `output_dir`, and returns its path."""
+        return self._require_keeper("save").save()
+
+    def restore(self, resume: Resume = "auto") -> int:
+        """Loads the newest checkpoint in `output_dir`, and returns its step."""
+        _require_resume(resume)
+        self._require_keeper("restore").restore(resume)
+        self._run.progress.length = self.training.max_steps or self._run.progress.length
+        return self._run.progress.step
+
+    def get_training_stats(self) -> TrainingStats:
+        """The run's totals. It waits for the steps that were launched."""
+        self._run.journal.catch_up()
+        return self._run.journal.totals.stats(self._parts.plan.exact_bytes)
+
+    @property
+    def params(self) -> PyTree:
+        """A copy of the parameters. Where replicas train apart, the last synchronised ones."""
+        return self._parts.objective.static_params.fill(copy_out(self._run.state.params))
+
+    @property
+    def model_state(self) -> PyTree:
+        """A copy of the model's state."""
+        return copy_out(self._run.state.model_state)
+
+    @property
+    def ema_params(self) -> PyTree:
+        """A copy of the moving average of the parameters; `None` without `ema_decay`."""
+        ema = self._run.state.ema
+        return None if ema is None else self._parts.objective.static_params.fill(copy_out(ema))
+
+    @property
+    def state(self) -> Any:
+        """All that is on the devices, for inspection. The next step deletes these arrays."""
+        return self._run.state
+
+    def _evaluation(self, data: Any, *, repeated: bool) -> Callable[[], dict[str, float]]:
+        evaluator, loader = self._evaluator, self._loader
+        if evaluator is None:
+            raise ValueError(
+                "Evaluating a model with model_state needs Trainer(eval_fn=...), a loss that uses "
+                "the state without updating it."
+            )
+        source = loader.open_for_evaluation(data, repeated=repeated)
+
+        def evaluate() -> dict[str, float]:
+            state = self._run.state
+            batches = read_pass(source, 0, 0, loader.load, compare=loader.same_data, whole=True)
+            inputs = Inputs(state.params, state.model_state, self._run.frozen, None)
+            return evaluator(inputs, (loaded.batch for loaded, _ in batches))
+
+        return evaluate
+
+    def _require_keeper(self, action: str) -> Keeper:
+        if self._keeper is None:
+            raise ValueError(f"{action}() needs a folder: set TrainingParams(output_dir=...).")
+        return self._keeper
+
+
+def _require(name: str, value: object, kind: Any) -> None:
+    if not isinstance(value, kind):
+        wanted = "a function" if kind is Callable else f"a jd.{kind.__name__}"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.100}.")
+
+
+def _require_resume(resume: object) -> None:
+    if resume not in ("auto", "force"):
+        raise ValueError(f"resume={resume!r}: pass 'auto' or 'force'.")

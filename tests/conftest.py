@@ -1,0 +1,11 @@
+import os
+
+import jax
+
+import jaxdist as jd
+
+for name in ("RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+jd.simulate_devices(12)
+# These programs are tiny, so compiling is nearly all of the suite's time.
+jax.config.update("jax_optimization_level", "O1")
