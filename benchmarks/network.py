@@ -21,7 +21,12 @@ RESULT_PREFIX = "RESULT "
 
 def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) -> str:
     cores = sorted(os.sched_getaffinity(0))
-    lines = ["set -e", "mount -t tmpfs none /run", "ip link add hub up type bridge"]
+    lines = [
+        "set -e",
+        "trap 'exit 1' TERM",
+        "mount -t tmpfs none /run",
+        "ip link add hub up type bridge",
+    ]
     for rank in range(hosts):
         ip = f"ip -n host{rank}"
         lines += [
@@ -41,9 +46,9 @@ def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) ->
         lines.append(
             f"RANK={rank} WORLD_SIZE={hosts} MASTER_ADDR={SUBNET}.1 MASTER_PORT=29500 "
             f"ip netns exec host{rank} unshare --uts taskset -c {cores[rank % len(cores)]} "
-            f"sh -c {named} >{shlex.quote(str(logs / str(rank)))} 2>&1 &"
+            f"sh -c {named} >{shlex.quote(str(logs / str(rank)))} 2>&1 || kill $$ &"
         )
-    return "\n".join(lines + ["wait -n"] * hosts)
+    return "\n".join([*lines, "wait"])
 
 
 def run_hosts(

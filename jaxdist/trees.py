@@ -36,9 +36,16 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32 if is_float(x) else jnp.int32)
 
 
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree` in the dtypes of `like`."""
+    return jax.tree.map(lambda x, y: x if x is y else jnp.asarray(x, y.dtype), tree, like)
+
+
 def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """`new` if `condition` holds and `old` otherwise, in the dtypes of `old`."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a.astype(b.dtype), b), new, old)
+    return jax.tree.map(
+        lambda a, b: b if a is b else jnp.where(condition, a, b), cast_like(new, old), old
+    )
 
 
 def group_indices(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[list[int]]:

@@ -20,7 +20,7 @@ def describe_tree(tree: PyTree) -> dict[str, str]:
     return {path: f"{shape_of(x).dtype}{list(shape_of(x).shape)}" for path, x in named_leaves(tree)}
 
 
-def probe(optimizer: Any, params: PyTree, **extra: Any) -> dict[str, Any]:
+def probe(optimizer: Any, params: PyTree) -> dict[str, Any]:
     """What `optimizer` does to made-up gradients, early and late in a run.
 
     An optimizer is closures, with no settings to read, and its program's text changes with JAX.
@@ -42,9 +42,8 @@ def probe(optimizer: Any, params: PyTree, **extra: Any) -> dict[str, Any]:
             arguments = {
                 "value": sizes[0],
                 "value_fn": lambda p: optax.tree.vdot(grads, p),
-                **extra,
             }
-            updates, after = optimizer.update(grads, state, at, **arguments)[:2]
+            updates, after = optimizer.update(grads, state, at, **arguments)
             after = jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
             return after, sum(jnp.abs(widen(u)).sum() for u in jax.tree.leaves(updates))
 

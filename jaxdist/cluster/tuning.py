@@ -11,7 +11,8 @@ import sys
 import jax
 
 # From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
+_HEAP_BLOCK_BYTES = 256 << 20
 
 
 def tune_cpu_process() -> None:
@@ -28,12 +29,14 @@ def tune_cpu_process() -> None:
         with contextlib.suppress(OSError):  # some sandboxes forbid it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # XLA allocates a program's temporaries anew at each step. glibc hands blocks over 32 MB back to
-    # the kernel, and every page then faults again. Keep them in one heap instead.
+    # the kernel, and every page then faults again. Keep them in the heap, up to a size at which the
+    # two or three holes that they leave there would matter.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES):
+            mallopt(_M_TRIM_THRESHOLD, 4 * _HEAP_BLOCK_BYTES)
+            mallopt(_M_ARENA_MAX, 1)  # only the main arena holds blocks of that size
+            mallopt(_M_MXFAST, 0)  # or slivers beside a freed block keep it from being reused
 
 
 def _runs_on_cpu() -> bool:

@@ -13,6 +13,7 @@ from jaxdist.collectives.replication import as_varying
 from jaxdist.collectives.wire import Leaves, Wire, nbytes
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import Compressor
+from jaxdist.compression.fusion import computed_once
 from jaxdist.trees import PyTree, pad_to_multiple
 
 
@@ -41,36 +42,67 @@ class Codec(Compressor):
     def reduce(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
+        means, rest, state = self.reduce_keeping_rest(leaves, state, key, wire)
+        return means, [x - part for x, part in zip(leaves, rest, strict=True)], state
+
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
         items = [x.shape if self.whole_leaves else (self.block_size(x.shape),) for x in leaves]
         batches = Batches(leaves, items)
         coders = [
-            _Coder(self, array, size, jax.random.fold_in(key, number))
+            _Coder(self, array, size, jax.random.fold_in(key, number), wire)
             for number, (array, size) in enumerate(zip(batches.arrays, batches.sizes, strict=True))
         ]
         if self.linear:
-            means, sent = _by_sum(coders, wire)
+            means, rest = _by_sum(coders, wire)
         elif self.whole_leaves or wire.size <= 2:
-            means, sent = _by_gather(coders, wire)
+            means, rest = _by_gather(coders, wire)
         else:
-            means, sent = _in_two_stages(coders, wire)
-        return batches.restore(means), batches.restore(sent), state
+            means, rest = _in_two_stages(coders, wire)
+        return batches.restore(means), batches.restore(rest), state
 
 
 class _Coder:
     """A codec applied to each row of one array, with a key for each row and sender."""
 
-    def __init__(self, codec: Codec, rows: jax.Array, size: int, key: jax.Array) -> None:
-        self.codec, self.rows, self.size, self.key = codec, rows, size, key
+    def __init__(
+        self, codec: Codec, rows: jax.Array, size: int, key: jax.Array, wire: Wire
+    ) -> None:
+        self.codec, self.rows, self.size, self.key, self.wire = codec, rows, size, key, wire
         self.like = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
 
     def encode(self, rows: jax.Array, sender: Any, first: Any = 0) -> PyTree:
-        payload = jax.vmap(self.codec.encode)(rows, self._keys(sender, first, len(rows)))
+        payload = computed_once(
+            lambda: jax.vmap(self.codec.encode)(rows, self._keys(sender, first, len(rows))),
+            self.wire,
+        )
         if not jax.tree.leaves(payload):
             raise ValueError(f"{type(self.codec).__name__}.encode returned no array.")
-        # Without it XLA may drop a cast and its inverse, and `sent` would not be what was sent.
-        return lax.optimization_barrier(payload)
+        return payload
 
     def decode(self, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
+        return computed_once(lambda: self._decode(payload, sender, first), self.wire)
+
+    def rest(self, rows: jax.Array, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
+        """What `payload` leaves out of `rows`."""
+        return computed_once(lambda: rows - self._decode(payload, sender, first), self.wire)
+
+    def decode_mean(self, payloads: PyTree, first: Any = 0) -> jax.Array:
+        """The mean of what the devices' stacked payloads decode to, added in device order."""
+        size, names = self.wire.size, self.wire.axes.names
+
+        def part(sender: Any) -> jax.Array:
+            return self._decode(jax.tree.map(lambda x: x[sender], payloads), sender, first) / size
+
+        if size <= 2:
+            return computed_once(lambda: part(0) + part(1) if size == 2 else part(0), self.wire)
+        zeros = jnp.zeros(
+            (jax.tree.leaves(payloads)[0].shape[1], *self.like.shape), self.like.dtype
+        )
+        return lax.fori_loop(0, size, lambda i, total: total + part(i), as_varying(zeros, names))
+
+    def _decode(self, payload: PyTree, sender: Any, first: Any) -> jax.Array:
         keys = self._keys(sender, first, len(jax.tree.leaves(payload)[0]))
         rows = jax.vmap(lambda part, key: self.codec.decode(part, self.like, key))(payload, keys)
         if rows.shape[1:] != self.like.shape:
@@ -79,20 +111,6 @@ class _Coder:
                 f"return like.shape, here {self.like.shape}."
             )
         return rows.astype(self.like.dtype)
-
-    def decode_mean(self, payloads: PyTree, wire: Wire, first: Any = 0) -> jax.Array:
-        """The mean of what the devices' stacked payloads decode to, added in device order."""
-
-        def part(sender: Any) -> jax.Array:
-            payload = jax.tree.map(lambda x: x[sender], payloads)
-            return as_varying(self.decode(payload, sender, first) / wire.size, wire.axes.names)
-
-        if wire.size <= 2:
-            return part(0) + part(1) if wire.size == 2 else part(0)
-        zeros = as_varying(
-            jnp.zeros(jax.eval_shape(part, 0).shape, self.like.dtype), wire.axes.names
-        )
-        return lax.fori_loop(0, wire.size, lambda sender, total: total + part(sender), zeros)
 
     def payload_bytes(self, payload: PyTree) -> float:
         """The share of `payload` that is not padding."""
@@ -118,7 +136,10 @@ def _by_sum(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
     totals = _send(wire.sum, payloads, _payload_bytes(coders, payloads))
     return (
         [coder.decode(total, 0) / wire.size for coder, total in zip(coders, totals, strict=True)],
-        [coder.decode(payload, 0) for coder, payload in zip(coders, payloads, strict=True)],
+        [
+            coder.rest(coder.rows, payload, 0)
+            for coder, payload in zip(coders, payloads, strict=True)
+        ],
     )
 
 
@@ -129,12 +150,12 @@ def _by_gather(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
     results = {}
     if exact:
         for coder, total in zip(exact, wire.sum([coder.rows for coder in exact]), strict=True):
-            results[coder] = total / wire.size, coder.rows
-    rest = [coder for coder in coders if coder not in results]
-    payloads = [encoded[coder] for coder in rest]
-    gathered = _send(wire.gather, payloads, _payload_bytes(rest, payloads))
-    for coder, own, everyones in zip(rest, payloads, gathered, strict=True):
-        results[coder] = coder.decode_mean(everyones, wire), coder.decode(own, wire.index)
+            results[coder] = total / wire.size, jnp.zeros_like(coder.rows)
+    others = [coder for coder in coders if coder not in results]
+    payloads = [encoded[coder] for coder in others]
+    gathered = _send(wire.gather, payloads, _payload_bytes(others, payloads))
+    for coder, own, everyones in zip(others, payloads, gathered, strict=True):
+        results[coder] = coder.decode_mean(everyones), coder.rest(coder.rows, own, wire.index)
     return [results[coder][0] for coder in coders], [results[coder][1] for coder in coders]
 
 
@@ -144,21 +165,19 @@ def _in_two_stages(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
     A device sends under twice its payload at any device count, and nothing is added in a narrow type.
     """
     size, index = wire.size, wire.index
-    payloads = [coder.encode(pad_to_multiple(coder.rows, size), index) for coder in coders]
+    padded = [pad_to_multiple(coder.rows, size) for coder in coders]
+    payloads = [coder.encode(rows, index) for coder, rows in zip(coders, padded, strict=True)]
     shares = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), payloads)
     received = _send(wire.all_to_all, shares, _payload_bytes(coders, payloads))
     firsts = [index * -(-len(coder.rows) // size) for coder in coders]
-    mine = [
-        c.decode_mean(r, wire, first) for c, r, first in zip(coders, received, firsts, strict=True)
-    ]
+    mine = [c.decode_mean(r, first) for c, r, first in zip(coders, received, firsts, strict=True)]
     again = [c.encode(x, size, first) for c, x, first in zip(coders, mine, firsts, strict=True)]
     gathered = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _send(wire.gather, again, 0))
-    means, sent = [], []
+    means, rest = [], []
     for i, coder in enumerate(coders):
         # What the second encoding lost is known only here, so this device's residual takes it all.
-        change = size * (coder.decode(again[i], size, firsts[i]) - mine[i])
-        own = coder.decode(payloads[i], index).reshape(size, *change.shape)
-        own += jnp.where(jnp.arange(size)[:, None, None] == index, change, 0)
-        sent.append(own.reshape(-1, *coder.like.shape)[: len(coder.rows)])
+        lost = size * coder.rest(mine[i], again[i], size, firsts[i])
+        own = coder.rest(padded[i], payloads[i], index).reshape(size, *lost.shape)
+        rest.append(own.at[index].add(lost).reshape(padded[i].shape)[: len(coder.rows)])
         means.append(coder.decode(gathered[i], size)[: len(coder.rows)])
-    return means, sent
+    return means, rest

@@ -54,6 +54,13 @@ class Compressor(Value, abc.ABC):
     ) -> tuple[Leaves, Leaves, Any]:
         """Returns `(means, sent, state)` for float32 `leaves`. All devices get the same `key`."""
 
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        """As `reduce`, with `leaves - sent` for `sent`. An override need never hold `sent`."""
+        means, sent, state = self.reduce(leaves, state, key, wire)
+        return means, [x - part for x, part in zip(leaves, sent, strict=True)], state
+
 
 def check_compressor_argument(compressor: object, name: str = "compressor") -> None:
     """Refuses anything but a compressor or `None`."""

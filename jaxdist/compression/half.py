@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdist.collectives.packing import from_words, to_words
 from jaxdist.compression.codec import Codec
 from jaxdist.compression.compressor import On
 from jaxdist.trees import PyTree
@@ -35,15 +36,18 @@ class Half(Codec):
 
     def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
         if self.dtype == "bfloat16":
-            return x.astype(jnp.bfloat16)
+            return to_words(x.astype(jnp.bfloat16))
         largest = lax.bitcast_convert_type(jnp.abs(x).max(), jnp.int32) >> _MANTISSA
         exponent = jnp.clip(largest - _BIAS - 14, 1 - _BIAS, _BIAS - 1)
-        return (x * _power_of_two(-exponent)).astype(jnp.float16), exponent.astype(jnp.int8)
+        return to_words((x * _power_of_two(-exponent)).astype(jnp.float16)), exponent.astype(
+            jnp.int8
+        )
 
     def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
         if self.dtype == "bfloat16":
-            return payload.astype(jnp.float32)
-        values, exponent = payload
+            return from_words(payload, jnp.bfloat16, like.size).astype(jnp.float32)
+        words, exponent = payload
+        values = from_words(words, jnp.float16, like.size)
         return values.astype(jnp.float32) * _power_of_two(exponent.astype(jnp.int32))
 
 

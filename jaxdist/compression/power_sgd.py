@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import Compressor, On, Shapes
+from jaxdist.trees import group_indices, split
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _FUSED_UP_TO_RANK = 4
@@ -72,11 +73,11 @@ class PowerSGD(Compressor):
             _einsum("bmn,brn->bmr", m, q)
             for m, q in zip(matrices, batches.join(state), strict=True)
         ]
-        ps = [jax.vmap(_orthonormalise)(p.swapaxes(1, 2)) for p in wire.sum(ps)]
+        ps = _on_alike(lambda p: jax.vmap(_orthonormalise)(p.swapaxes(1, 2)), wire.sum(ps))
         own = [_einsum("brm,bmn->brn", p, m) for p, m in zip(ps, matrices, strict=True)]
         qs = [total / wire.size for total in wire.sum(own)]
         # The noise keeps every direction within reach, and restarts a row that became zero.
-        starts = [_unit_rows(q) + 1e-3 * _noise(q.shape, jnp.uint32(0)) for q in qs]
+        starts = _on_alike(lambda q: _unit_rows(q) + 1e-3 * _noise(q.shape[1:], jnp.uint32(0)), qs)
         return (
             batches.restore(list(map(_product, ps, qs))),
             batches.restore(list(map(_product, ps, own))),
@@ -93,6 +94,15 @@ def _as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
         stacked = len(shape) > 3 and len(set(shape[:-2])) > 1 and max(shape[:-2]) > 7
     depth = shape[0] if stacked else 1
     return depth, math.prod(shape[stacked:-1]), shape[-1]
+
+
+def _on_alike(function: Callable[[jax.Array], jax.Array], stacks: Leaves) -> Leaves:
+    """Calls `function` once for all the stacks of factors of each shape."""
+    results: dict[int, jax.Array] = {}
+    for group in group_indices(stacks, lambda x: x.shape[1:]):
+        joined = function(jnp.concatenate([stacks[i] for i in group]))
+        results.update(zip(group, split(joined, [len(stacks[i]) for i in group]), strict=True))
+    return [results[i] for i in range(len(stacks))]
 
 
 def _noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:

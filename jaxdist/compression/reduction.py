@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdist.collectives.axes import Axes
 from jaxdist.collectives.hierarchical import between_nodes
@@ -14,7 +15,7 @@ from jaxdist.collectives.strategy import AllReduce, Strategy
 from jaxdist.collectives.wire import Leaves, Wire, nbytes
 from jaxdist.compression.compressor import Compressor
 from jaxdist.compression.plan import compression_plan
-from jaxdist.trees import PyTree, select, widen
+from jaxdist.trees import PyTree, is_float, select, widen
 
 
 class ReductionState(NamedTuple):
@@ -33,15 +34,26 @@ class Reduced(NamedTuple):
     riders: PyTree
     weight: jax.Array | None
     """The sum of the devices' weights, if they had any."""
-    state: ReductionState
+    state: Any
+    bad: jax.Array | None
+    """For each leaf, whether it was compressed although not finite on some device."""
+
+    def marked_mean(self) -> PyTree:
+        """`mean` with NaN in those leaves, so that no integer cast or selection hides them."""
+        if self.bad is None:
+            return self.mean
+        leaves, structure = jax.tree.flatten(self.mean)
+        return structure.unflatten(
+            jnp.where(self.bad[i], jnp.nan, x) if is_float(x) else x for i, x in enumerate(leaves)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
     """A compressor and a strategy together.
 
-    A leaf that is not finite on any device comes out not finite on all of them, and the residual
-    and the compressor's state then stay as they were.
+    If a compressed leaf is not finite on any device, the residuals and the compressor's state stay
+    as they were, on all of them.
     """
 
     compressor: Compressor | None = None
@@ -85,7 +97,7 @@ class Reduction:
         inner, outer = axes.levels() if per_node else (None, axes)
         wire = Wire(between_nodes(self.strategy, inner) if per_node else self.strategy, outer)
 
-        total = None
+        total = bad = None
         if weight is not None and chosen:
             # Residuals must be in the gradient's units, or a light step would magnify them.
             (total,) = wire.sum([weight], 0)
@@ -97,7 +109,8 @@ class Reduction:
         payload = nbytes([values[i] for i in exact if i < len(jax.tree.leaves(tree))])
         if chosen:
             inputs, others = [values[i] for i in chosen], [values[i] for i in exact]
-            means, state = self._compressed(inputs, others, payload, state, wire, per_node)
+            means, flags, state = self._compressed(inputs, others, payload, state, wire, per_node)
+            bad = jnp.zeros(len(jax.tree.leaves(tree)), bool).at[np.array(chosen)].set(flags)
             order = {position: at for at, position in enumerate(chosen + exact)}
             means = [means[order[i]] for i in range(len(values))]
         else:
@@ -106,9 +119,9 @@ class Reduction:
             means = [x / (wire.size if total is None else _nonzero(total)) for x in sums]
 
         means = [mean.astype(leaf.dtype) for mean, leaf in zip(means, leaves, strict=True)]
-        means, total, shared = as_replicated((means, total, state.compressor), axes.names)
+        means, total, bad, shared = as_replicated((means, total, bad, state.compressor), axes.names)
         state = ReductionState(state.step + 1, shared, state.residual)
-        return Reduced(*structure.unflatten(means), total, state)  # type: ignore[call-arg]
+        return Reduced(*structure.unflatten(means), total, state, bad)  # type: ignore[call-arg]
 
     def _chosen(self, tree: PyTree) -> list[int]:
         plan = compression_plan(tree, self.compressor)
@@ -122,8 +135,8 @@ class Reduction:
         state: ReductionState,
         wire: Wire,
         per_node: bool,
-    ) -> tuple[Leaves, ReductionState]:
-        """The means of `inputs`, compressed, then those of `others`, exact."""
+    ) -> tuple[Leaves, jax.Array, ReductionState]:
+        """The means of `inputs`, compressed, then those of `others`; and which inputs were bad."""
         compressor, count = self.compressor, len(inputs)
         assert compressor
         old, structure = jax.tree.flatten(state.residual.get())
@@ -146,26 +159,30 @@ class Reduction:
         inputs = as_varying(inputs, wire.axes.names)
 
         def exactly() -> Any:
-            return [x / wire.size for x in wire.sum(inputs)], inputs, state.compressor
+            return (
+                [x / wire.size for x in wire.sum(inputs)],
+                list(map(jnp.zeros_like, inputs)),
+                state.compressor,
+            )
 
         def compressed() -> Any:
             key = jax.random.fold_in(jax.random.key(self.seed), state.step)
-            return compressor.reduce(inputs, state.compressor, key, wire)
+            return compressor.reduce_keeping_rest(inputs, state.compressor, key, wire)
 
         phases = [
             lambda run=run: wire.with_riders(others, run, payload) for run in (exactly, compressed)
         ]
         started = (state.step >= compressor.exact_steps).astype(jnp.int32)
         result = wire.switch(started, phases) if compressor.exact_steps else phases[1]()
-        (means, sent, carried), (*sums, bad) = result
+        (means, rest, carried), (*sums, bad) = result
 
         finite = ~bad.any()
         if self.error_feedback:
-            residuals = select(finite, [x - s for x, s in zip(inputs, sent, strict=True)], old)
-            state = state._replace(residual=state.residual.set(structure.unflatten(residuals)))
-        means = [jnp.where(bad[i] > 0, jnp.nan, mean) for i, mean in enumerate(means)]
+            # Chosen between in the stored shape, which lets XLA write it in place.
+            residual = state.residual.set(structure.unflatten(rest))
+            state = state._replace(residual=select(finite, residual, state.residual))
         state = state._replace(compressor=select(finite, carried, state.compressor))
-        return means + [x / wire.size for x in sums], state
+        return means + [x / wire.size for x in sums], bad > 0, state
 
 
 def _scaled(values: Leaves, factor: jax.Array) -> Leaves:

@@ -1,7 +1,9 @@
 """Finds the largest entries of an array without sorting it, as a mask of bits.
 
-`lax.top_k` on a CPU takes many times a training step. Counting passes and bit masks vectorise.
+For a large k, `lax.top_k` on a CPU takes many times a training step. Counting passes and bit masks vectorise.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +11,43 @@ from jax import lax
 
 from jaxdist.collectives.packing import pack
 
-_EXACT_UP_TO = 1 << 18
+_EXACT_UP_TO = 1 << 16
+_SAMPLED_WINNERS = 2048
 
 
 def largest(x: jax.Array, k: int) -> jax.Array:
     """A packed mask of exactly `k` entries of flat float32 `x`, the largest in magnitude.
 
-    Above 2**18 entries magnitudes are compared as `bfloat16`, which halves the passes.
+    Above 65,536 entries the threshold comes from a sample, and entries whose rank is within about
+    8% of `k` may trade places.
     """
-    bits = 31 if x.size <= _EXACT_UP_TO else 15
-    keys = lax.bitcast_convert_type(jnp.abs(x), jnp.int32) >> (31 - bits)
-    keys = keys if bits > 15 else keys.astype(jnp.int16)
+    magnitudes = jnp.abs(x)
+    stride = 1 if x.size <= _EXACT_UP_TO else max(1, k // _SAMPLED_WINNERS)
+    while stride > 1 and math.gcd(stride, x.size) > 1:  # or the sample would skip whole columns
+        stride -= 1
+    winners = k / stride
+    margin = 3.5 * math.sqrt(winners) if stride > 1 else 0
+    bounds = _thresholds(magnitudes[::stride], sorted({winners - margin, winners + margin}))
+    mask = jnp.zeros(-(-x.size // 32), jnp.uint32)
+    # Each tier fills what the one before left, so the count is k even if the sample misled.
+    for tier in (magnitudes > bounds[0], magnitudes >= bounds[-1], jnp.ones(x.shape, bool)):
+        offered = pack(tier, 1) & ~mask
+        wanted = k - _count(mask).sum() - _starts(offered)
+        first = offered & ((1 << _nth_bit(offered, jnp.maximum(wanted, 0))) - 1)
+        mask |= jnp.where(wanted >= _count(offered), offered, first)
+    return mask
 
-    def refine(done: jax.Array, threshold: jax.Array) -> jax.Array:
-        higher = threshold | (1 << (bits - 1 - done)).astype(keys.dtype)
-        return jnp.where(jnp.sum(keys >= higher, dtype=jnp.int32) >= k, higher, threshold)
 
-    threshold = lax.fori_loop(0, bits, refine, keys[0] * 0)
-    above, ties = pack(keys > threshold, 1), pack(keys == threshold, 1)
-    wanted = k - _count(above).sum() - _starts(ties)
-    first_ties = ties & ((1 << _nth_bit(ties, jnp.maximum(wanted, 0))) - 1)
-    return above | jnp.where(wanted >= _count(ties), ties, first_ties)
+def _thresholds(magnitudes: jax.Array, counts: list[float]) -> jax.Array:
+    """For each count, the highest value that so many entries reach, found bit by bit."""
+
+    def refine(done: jax.Array, bits: jax.Array) -> jax.Array:
+        higher = bits | (1 << (30 - done)).astype(jnp.int32)
+        reached = magnitudes >= lax.bitcast_convert_type(higher, jnp.float32)[:, None]
+        return jnp.where(reached.sum(1, jnp.float32) >= jnp.array(counts), higher, bits)
+
+    start = jnp.zeros_like(magnitudes, jnp.int32, shape=len(counts))
+    return lax.bitcast_convert_type(lax.fori_loop(0, 31, refine, start), jnp.float32)
 
 
 def positions(mask: jax.Array, k: int) -> jax.Array:

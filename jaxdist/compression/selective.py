@@ -80,3 +80,8 @@ class Selective(Compressor):
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
         return self.compressor.reduce(leaves, state, key, wire)
+
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        return self.compressor.reduce_keeping_rest(leaves, state, key, wire)

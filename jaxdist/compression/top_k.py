@@ -1,7 +1,7 @@
 """The largest entries of each leaf."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxdist.compression.selection import largest, positions
 from jaxdist.trees import PyTree
 
 _DEFAULT_RATIO = 0.1
+_SORTED_UP_TO = 4096
+_INSIDE: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +43,17 @@ class TopK(Codec):
         return min(size, self.k or max(1, round((self.ratio or _DEFAULT_RATIO) * size)))
 
     def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
-        k = self._kept(x.size)
-        mask = largest(x.ravel(), k)
-        indices = positions(mask, k)
-        return x.ravel()[indices], {"mask": mask} if mask.size < k else {"indices": indices}
+        x, k = x.ravel(), self._kept(x.size)
+        sparse = 32 * k <= x.size
+        if sparse and k <= _SORTED_UP_TO:
+            indices = jax.lax.top_k(jnp.abs(x), k)[1]
+        else:
+            mask = largest(x, k)
+            indices = positions(mask, k)
+        return x.at[indices].get(**_INSIDE), {"indices": indices} if sparse else {"mask": mask}
 
     def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
         values, where = payload
         indices = positions(where["mask"], values.size) if "mask" in where else where["indices"]
-        dense = jnp.zeros(like.size, like.dtype).at[indices].set(values, unique_indices=True)
-        return dense.reshape(like.shape)
+        dense = jnp.zeros(like.size, like.dtype).at[indices]
+        return dense.set(values, unique_indices=True, **_INSIDE).reshape(like.shape)

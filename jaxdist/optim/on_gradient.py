@@ -26,13 +26,16 @@ class OnGradient(Sync):
         riders: PyTree = (),
     ) -> tuple[Exchanged, SyncState]:
         reduced = self.reduction(grads, state.reduction, axes, weight=weight, riders=riders)
-        exchanged = Exchanged(reduced.mean, (), reduced.riders, reduced.weight)
+        exchanged = Exchanged(reduced._replace(state=None))
         return exchanged, state._replace(reduction=reduced.state)
 
+    def observe(self, exchanged: Exchanged, state: SyncState, extra: dict[str, Any]) -> Exchanged:
+        observed = self.rule.observe(exchanged.reduced.mean, state.optimizer, **extra)
+        return exchanged._replace(observed=observed)
+
     def finish(
-        self, exchanged: Exchanged, params: PyTree, state: SyncState, extra: dict[str, Any]
-    ) -> tuple[PyTree, SyncState, PyTree]:
-        updates, optimizer, observed = self.rule.update(
-            exchanged.direction, state.optimizer, params, **extra
+        self, exchanged: Exchanged, params: PyTree, optimizer: Any, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        return self.rule.update(
+            exchanged.reduced.mean, optimizer, params, exchanged.observed, **extra
         )
-        return updates, state._replace(optimizer=optimizer), observed

@@ -32,18 +32,23 @@ class OnUpdate(Sync):
         # An empty replica still steps, on zeros, so that its schedule stays with the others'.
         if weight is not None:
             grads = jax.tree.map(lambda g: jax.numpy.where(weight == 0, 0, g), grads)
-        own = as_varying((state.optimizer.get(), params), axes.names)
-        updates, optimizer, observed = self.rule.update(grads, *own, **extra)
+        optimizer, own = as_varying((state.optimizer.get(), params), axes.names)
+        observed = self.rule.observe(grads, optimizer, **extra)
+        updates, optimizer = self.rule.update(grads, optimizer, own, observed, **extra)
         reduced = self.reduction(
             updates, state.reduction, axes, weight=weight, riders=(observed, riders)
         )
-        exchanged = Exchanged(reduced.mean, *reduced.riders, reduced.weight)  # type: ignore[call-arg]
+        observed, riders = reduced.riders
+        exchanged = Exchanged(reduced._replace(state=None, riders=riders), observed)
         return exchanged, SyncState(state.optimizer.set(optimizer), reduced.state)
 
+    def observe(self, exchanged: Exchanged, state: SyncState, extra: dict[str, Any]) -> Exchanged:
+        return exchanged
+
     def finish(
-        self, exchanged: Exchanged, params: PyTree, state: SyncState, extra: dict[str, Any]
-    ) -> tuple[PyTree, SyncState, PyTree]:
-        return exchanged.direction, state, exchanged.observed
+        self, exchanged: Exchanged, params: PyTree, optimizer: Any, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        return exchanged.reduced.mean, optimizer
 
 
 def every_step(rule: Rule, reduction: Reduction) -> Sync:

@@ -76,7 +76,9 @@ class Fragment:
         reduced = self.reduction(
             change.params, state, axes, riders=change.model_state, per_node=True
         )
-        return Arrival(Point(reduced.mean, reduced.riders), reduced.state, axes.meter.digits())
+        return Arrival(
+            Point(reduced.marked_mean(), reduced.riders), reduced.state, axes.meter.digits()
+        )
 
     def merge(
         self, shared: Point, own: Point, turn: Turn, arrival: Arrival

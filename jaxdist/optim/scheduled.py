@@ -1,6 +1,7 @@
 """The trainer's optimizer: a user's, with clipping and a schedule around it."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -85,30 +86,42 @@ class Scheduled:
         """The first state."""
         return ScheduledState(jnp.zeros((), jnp.int32), self._at(self._base(0)).init(params))
 
-    def update(
-        self, grads: PyTree, state: ScheduledState, params: PyTree, *, knobs: Knobs, **extra: Any
-    ) -> tuple[PyTree, ScheduledState, Observed]:
-        """Clips, and runs the optimizer at this step's rate."""
-        squares = jnp.stack([jnp.square(widen(g)).sum() for g in jax.tree.leaves(grads)])
-        norm = jnp.sqrt(squares.sum())
-        if self.grad_clip:
-            factor = self.grad_clip / jnp.maximum(norm, self.grad_clip)
-            grads = jax.tree.map(lambda g: (g * factor).astype(g.dtype), grads)
+    def observe(
+        self, grads: PyTree, state: ScheduledState, *, knobs: Knobs, **extra: Any
+    ) -> Observed:
+        """The gradient's norm, where it is not finite, and this step's rate."""
+        squares = jnp.stack(
+            [jnp.vdot(widen(g), widen(g), precision="highest") for g in jax.tree.leaves(grads)]
+        )
+        rate = None if self._ready else jnp.asarray(self._rate(state, knobs), jnp.float32)
+        return Observed(jnp.sqrt(squares.sum()), (~jnp.isfinite(squares)).astype(jnp.float32), rate)
 
-        rate = self.schedule.rate(self._base(state.count), state.count, knobs.length)
-        if self.schedule.name == "plateau":
-            rate = rate * knobs.plateau_scale
-        inner = state.inner
-        if not self._ready and optax.tree.get_all_with_path(inner, "hyperparams"):
+    def update(
+        self,
+        grads: PyTree,
+        state: ScheduledState,
+        params: PyTree,
+        observed: Observed,
+        *,
+        knobs: Knobs,
+        **extra: Any,
+    ) -> tuple[PyTree, ScheduledState]:
+        """Clips, and runs the optimizer at this step's rate."""
+        if self.grad_clip:
+            factor = self.grad_clip / jnp.maximum(observed.grad_norm, self.grad_clip)
+            grads = jax.tree.map(lambda g: (g * factor).astype(g.dtype), grads)
+        rate, inner = self._rate(state, knobs), state.inner
+        if not self._ready:
             inner = self._with_injected(inner, rate, params)
         optimizer = optax.with_extra_args_support(self._at(rate))
         updates, inner = optimizer.update(grads, inner, params, grad=grads, **extra)
-        if self._ready and not isinstance(rate, float):
+        if self._ready:
             updates = jax.tree.map(lambda update: update * rate, updates)
+        return updates, ScheduledState(state.count + 1, inner)
 
-        bad = (~jnp.isfinite(squares)).astype(jnp.float32)
-        observed = Observed(norm, bad, None if self._ready else jnp.asarray(rate, jnp.float32))
-        return updates, ScheduledState(state.count + 1, inner), observed
+    def _rate(self, state: ScheduledState, knobs: Knobs) -> Any:
+        rate = self.schedule.rate(self._base(state.count), state.count, knobs.length)
+        return rate * knobs.plateau_scale if self.schedule.name == "plateau" else rate
 
     def _with_injected(self, inner: Any, rate: Any, params: PyTree) -> Any:
         """`optax.inject_hyperparams` reads the rate from its state, not from its argument."""
@@ -116,6 +129,8 @@ class Scheduled:
         def injected(node: Any) -> bool:
             return hasattr(node, "hyperparams")
 
+        if not any(map(injected, jax.tree.leaves(inner, is_leaf=injected))):
+            return inner
         return jax.tree.map(
             lambda old, new: old._replace(hyperparams=new.hyperparams) if injected(old) else old,
             inner,
@@ -123,6 +138,8 @@ class Scheduled:
             is_leaf=injected,
         )
 
-    def unscheduled(self) -> "Scheduled":
+    def unscheduled(self) -> optax.GradientTransformationExtraArgs:
         """The user's own part, which is what a run's identity probes."""
-        return dataclasses.replace(self, schedule=Schedule(None, {}, 0), grad_clip=None)
+        plain = dataclasses.replace(self, schedule=Schedule(None, {}, 0), grad_clip=None)
+        update = functools.partial(plain.update, observed=None, knobs=Knobs(1.0, 1.0))  # type: ignore[arg-type]
+        return optax.GradientTransformationExtraArgs(plain.init, update)  # type: ignore[arg-type]

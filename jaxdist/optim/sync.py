@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdist.collectives.axes import Axes
-from jaxdist.compression.reduction import Reduction, ReductionState
+from jaxdist.compression.reduction import Reduced, Reduction, ReductionState
 from jaxdist.trees import PyTree
 
 
 class Rule(NamedTuple):
-    """An optimizer whose `update(grads, state, params, **extra)` also returns what it observed."""
+    """An optimizer that can look at a gradient before it is known whether the step will count."""
 
     init: Callable[[PyTree], Any]
-    update: Callable[..., tuple[PyTree, Any, PyTree]]
+    observe: Callable[..., PyTree]
+    """`(grads, state, **extra) -> observed`: floats, so that replicas' can be averaged."""
+    update: Callable[..., tuple[PyTree, Any]]
+    """`(grads, state, params, observed, **extra) -> (updates, state)`."""
 
 
 class SyncState(NamedTuple):
@@ -29,11 +32,9 @@ class SyncState(NamedTuple):
 class Exchanged(NamedTuple):
     """What all devices agree on after the exchange."""
 
-    direction: PyTree
-    """The mean gradient or the mean update."""
-    observed: PyTree
-    riders: PyTree
-    weight: jax.Array | None
+    reduced: Reduced
+    """Its mean is the gradient's or the update's. Its state is taken out."""
+    observed: PyTree = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,11 @@ class Sync(abc.ABC):
         """The half that communicates. `extra` is for the optimizer."""
 
     @abc.abstractmethod
+    def observe(self, exchanged: Exchanged, state: SyncState, extra: dict[str, Any]) -> Exchanged:
+        """Fills in what the rule sees of the gradient, if the exchange has not."""
+
+    @abc.abstractmethod
     def finish(
-        self, exchanged: Exchanged, params: PyTree, state: SyncState, extra: dict[str, Any]
-    ) -> tuple[PyTree, SyncState, PyTree]:
-        """The updates, the state, and what the rule observed."""
+        self, exchanged: Exchanged, params: PyTree, optimizer: Any, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        """The updates, and the optimizer's state."""

@@ -86,7 +86,7 @@ class ValueAndGrad:
                     only(grads, group), before, Axes.of(self.names), riders=riders
                 )
                 loss = loss if states else reduced.riders
-                leaves = jax.tree.leaves(reduced.mean)
+                leaves = jax.tree.leaves(reduced.marked_mean())
                 means |= {i: leaves[i] for i in group}
                 states.append(reduced.state)
             return (

@@ -46,9 +46,13 @@ def distributed(
     check_compressor_argument(compressor)
     names = axis_names(axis_name)
     inner = optax.with_extra_args_support(optimizer)
+    rule = Rule(
+        inner.init,
+        lambda grads, state, **extra: (),
+        lambda grads, state, params, observed, **extra: inner.update(grads, state, params, **extra),
+    )
     sync = every_step(
-        Rule(inner.init, lambda *arguments, **extra: (*inner.update(*arguments, **extra), ())),
-        Reduction(compressor, resolve_strategy(strategy), error_correction, seed),
+        rule, Reduction(compressor, resolve_strategy(strategy), error_correction, seed)
     )
 
     def update(
@@ -58,8 +62,11 @@ def distributed(
         _refuse_summed(grads, axes)
         riders = {"value": jnp.asarray(extra["value"], float)} if "value" in extra else {}
         exchanged, state = sync.exchange(grads, params, state, axes, extra, riders=riders)
-        extra |= exchanged.riders | ({"grad": exchanged.direction} if "grad" in extra else {})
-        return sync.finish(exchanged, params, state, extra)[:2]
+        reduced = exchanged.reduced._replace(mean=exchanged.reduced.marked_mean())
+        exchanged = exchanged._replace(reduced=reduced)
+        extra |= reduced.riders | ({"grad": reduced.mean} if "grad" in extra else {})
+        updates, optimizer_state = sync.finish(exchanged, params, state.optimizer, extra)
+        return updates, state._replace(optimizer=optimizer_state)
 
     return optax.GradientTransformationExtraArgs(sync.init, update)
 

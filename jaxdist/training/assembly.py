@@ -124,7 +124,7 @@ class Assembly:
             "model": describe_tree(params),
             "model_state": describe_tree(model_state),
             "frozen": self._frozen_digest,
-            "optimizer": probe(self.optimizer.unscheduled(), params, knobs=Knobs(1.0, 1.0)),
+            "optimizer": probe(self.optimizer.unscheduled(), params),
         }
         diloco = self.config.local_steps
         if diloco and diloco.outer_optimizer:
@@ -162,7 +162,8 @@ class Assembly:
         reduction = config.reduction(training.seed)
         apart = config.local_steps or config.async_param_updates
         sync = every_step(
-            Rule(optimizer.init, optimizer.update), Reduction() if apart else reduction
+            Rule(optimizer.init, optimizer.observe, optimizer.update),
+            Reduction() if apart else reduction,
         )
         step = Step(self.objective, sync, training.seed, training.ema_decay)
         if not apart:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from jaxdist.collectives.axes import Axes
 from jaxdist.mesh import AXES
@@ -15,7 +16,7 @@ from jaxdist.optim.sync import Exchanged, Sync, SyncState
 from jaxdist.training.batches import Batch
 from jaxdist.training.info import Info
 from jaxdist.training.objective import Inputs, Objective
-from jaxdist.trees import PyTree, apply_change, select, widen
+from jaxdist.trees import PyTree, apply_change, cast_like, select, widen
 
 
 class State(NamedTuple):
@@ -81,21 +82,33 @@ class Step:
         **extra: Any,
     ) -> tuple[State, Info]:
         """The half that needs no communication. `sent` is the exchange's meter reading."""
-        means = exchanged.riders
+        reduced = exchanged.reduced
+        means = reduced.riders
         extra |= {"knobs": knobs, "value": means.loss}
-        updates, sync, observed = self.sync.finish(exchanged, state.params, sync, extra)
-        params = optax.apply_updates(state.params, updates)
-        model_state = jax.tree.map(apply_change, state.model_state, means.state_change)
-
+        exchanged = self.sync.observe(exchanged, sync, extra)
+        observed = exchanged.observed
+        leaves = observed.bad != 0
+        if (
+            reduced.bad is not None
+        ):  # one bad gradient makes every clipped update bad, so it comes first
+            leaves = jnp.where(leaves.any(), leaves, reduced.bad)
         checked = [*jax.tree.leaves(means.state_change), means.loss, observed.grad_norm]
-        bad = jnp.concatenate(
-            [observed.bad != 0, jnp.stack([~jnp.isfinite(x).all() for x in checked])]
-        )
-        weight = jnp.float32(1) if exchanged.weight is None else exchanged.weight
+        bad = jnp.concatenate([leaves, jnp.stack([~jnp.isfinite(x).all() for x in checked])])
+        weight = jnp.float32(1) if reduced.weight is None else reduced.weight
         finite = ~bad.any()
-        new = params, model_state, sync, self.average(state.ema, params)
-        old = state.params, state.model_state, state.sync, state.ema
-        params, model_state, sync, ema = select(finite & (weight != 0), new, old)
+        counts = finite & (weight != 0)
+        # What the exchange changed is chosen between; what is yet to be computed, branched around.
+        sync = select(counts, sync, state.sync)
+
+        def update(params: PyTree, model_state: PyTree, optimizer: Any, ema: PyTree) -> Any:
+            updates, after = self.sync.finish(exchanged, params, optimizer, extra)
+            params = optax.apply_updates(params, updates)
+            model_state = jax.tree.map(apply_change, model_state, means.state_change)
+            return params, model_state, cast_like(after, optimizer), self.average(ema, params)
+
+        carried = state.params, state.model_state, sync.optimizer, state.ema
+        params, model_state, optimizer, ema = lax.cond(counts, update, lambda *old: old, *carried)
+        sync = sync._replace(optimizer=optimizer)
 
         scale = state.loss_scale
         info = Info.of(
