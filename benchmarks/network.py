@@ -72,14 +72,13 @@ def run_hosts(
         logs = [path.read_text() for path in sorted(Path(folder).iterdir())]
     if done.returncode:
         raise RuntimeError("\n".join([f"{shlex.join(arguments)} failed:", done.stderr, *logs]))
-    return [
-        [
-            json.loads(line.removeprefix(RESULT_PREFIX))
-            for line in log.splitlines()
-            if line.startswith(RESULT_PREFIX)
-        ]
-        for log in logs
-    ]
+    return list(map(results_in, logs))
+
+
+def results_in(output: str) -> list[dict[str, Any]]:
+    """What a host passed to `report`."""
+    lines = [line for line in output.splitlines() if line.startswith(RESULT_PREFIX)]
+    return [json.loads(line.removeprefix(RESULT_PREFIX)) for line in lines]
 
 
 def report(**fields: Any) -> None:

@@ -1,5 +1,6 @@
 """Small operations on pytrees that every layer needs."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -85,3 +86,11 @@ def apply_change(old: jax.Array, change: jax.Array) -> jax.Array:
     if not is_float(old):
         change = jnp.round(change).astype(jnp.int32).astype(widen(old).dtype)
     return (widen(old) + change).astype(old.dtype)
+
+
+def every_nth(x: jax.Array, stride: int) -> tuple[jax.Array, int]:
+    """Evenly spaced entries of `x`, at most `stride` apart and from all columns, and their spacing."""
+    stride = max(1, stride)
+    while stride > 1 and math.gcd(stride, x.size) > 1:
+        stride -= 1
+    return x.ravel()[::stride], stride

@@ -111,7 +111,8 @@ def _revive(name: str, value: Any) -> Any:
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest one that is."""
     known = list(known)
-    near = difflib.get_close_matches(str(name), known, n=1)
+    lowered = {candidate.lower(): candidate for candidate in known}
+    near = [lowered[match] for match in difflib.get_close_matches(str(name).lower(), lowered, n=1)]
     hint = (
         f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known) or 'nothing'}."
     )

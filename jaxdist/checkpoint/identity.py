@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist.trees import PyTree, named_leaves, shape_of, widen
+from jaxdist.optim.probing import update_sizes
+from jaxdist.trees import PyTree, named_leaves, shape_of
 
 _COUNTS = (0, 1, 2, 10, 30, 100, 300, 1000, 3000, 10**4, 3 * 10**4, 10**5, 10**6)
 # Sizes of (gradient, parameters): plain; where eps and weight decay show; where clipping does.
@@ -20,59 +19,10 @@ def describe_tree(tree: PyTree) -> dict[str, str]:
     return {path: f"{shape_of(x).dtype}{list(shape_of(x).shape)}" for path, x in named_leaves(tree)}
 
 
-def probe(optimizer: Any, params: PyTree) -> dict[str, Any]:
-    """What `optimizer` does to made-up gradients, early and late in a run.
-
-    An optimizer is closures, with no settings to read, and its program's text changes with JAX.
-    Its behaviour does not. Miniature leaves keep the cost independent of the model's size.
-    """
-
-    def run(shapes: PyTree, count: jax.Array) -> jax.Array:
-        def pattern(phase: float, size: jax.Array) -> PyTree:
-            leaves, structure = jax.tree.flatten(shapes)
-            return structure.unflatten(
-                (size * (1.5 + jnp.sin(phase * (i + 1) + jnp.arange(x.size, dtype=float))))
-                .astype(x.dtype)
-                .reshape(x.shape)
-                for i, x in enumerate(leaves)
-            )
-
-        def step(state: Any, sizes: jax.Array) -> tuple[Any, jax.Array]:
-            grads, at = pattern(0.7, sizes[0]), pattern(1.3, sizes[1])
-            arguments = {
-                "value": sizes[0],
-                "value_fn": lambda p: optax.tree.vdot(grads, p),
-            }
-            updates, after = optimizer.update(grads, state, at, **arguments)
-            after = jax.tree.map(lambda new, old: new.astype(old.dtype), after, state)
-            return after, sum(jnp.abs(widen(u)).sum() for u in jax.tree.leaves(updates))
-
-        state = jax.tree.map_with_path(
-            lambda path, x: (
-                jnp.full_like(x, count)
-                if "count" in jax.tree_util.keystr(path[-1:])
-                and jnp.issubdtype(jnp.result_type(x), jnp.integer)
-                else jnp.asarray(x)
-            ),
-            optimizer.init(pattern(1.3, jnp.float32(1))),
-        )
-        return jax.lax.scan(step, state, jnp.array(_REGIMES))[1]
-
-    def responses(largest: float) -> list[float]:
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct([int(min(n, largest)) for n in x.shape], jnp.float32),
-            params,
-        )
-        with jax.default_matmul_precision("highest"):
-            sums = jax.jit(
-                lambda: jax.lax.map(lambda count: run(shapes, count), jnp.array(_COUNTS))
-            )()
-        return np.nan_to_num(np.asarray(sums, float), posinf=0).ravel().tolist()
-
-    try:
-        return {"responses": responses(2)}
-    except (TypeError, ValueError):  # it holds arrays of the parameters' shapes, such as a mask
-        return {"responses": responses(np.inf)}
+def probe(optimizer: optax.GradientTransformation, params: PyTree) -> dict[str, Any]:
+    """What `optimizer` does early and late in a run, which a JAX upgrade does not change."""
+    sizes = update_sizes(optimizer, params, _COUNTS, [_REGIMES] * len(_COUNTS))
+    return {"responses": np.nan_to_num(np.asarray(sizes, float), posinf=0).ravel().tolist()}
 
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:

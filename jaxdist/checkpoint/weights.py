@@ -104,4 +104,7 @@ def export_safetensors(tree: PyTree, path: str | os.PathLike[str], *, separator:
             arrays[name] = np.asarray(leaf, order="C")
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
+    target.touch()
+    mode = target.stat().st_mode  # safetensors would leave it readable by its owner alone
     save_file(arrays, target)
+    target.chmod(mode)

@@ -30,6 +30,8 @@ class AdaptiveTopK(Compressor):
     min_ratio: float = 0.05
     max_ratio: float = 0.2
     on: On | None = None
+    gain: bool | None = None
+    tuned_gain: ClassVar[bool] = True
     default_on: ClassVar[On] = "update"
 
     def __post_init__(self) -> None:

@@ -97,10 +97,7 @@ class _Coder:
 
         if size <= 2:
             return computed_once(lambda: part(0) + part(1) if size == 2 else part(0), self.wire)
-        zeros = jnp.zeros(
-            (jax.tree.leaves(payloads)[0].shape[1], *self.like.shape), self.like.dtype
-        )
-        return lax.fori_loop(0, size, lambda i, total: total + part(i), as_varying(zeros, names))
+        return lax.fori_loop(1, size, lambda i, total: total + part(i), as_varying(part(0), names))
 
     def _decode(self, payload: PyTree, sender: Any, first: Any) -> jax.Array:
         keys = self._keys(sender, first, len(jax.tree.leaves(payload)[0]))
@@ -170,14 +167,21 @@ def _in_two_stages(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
     shares = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), payloads)
     received = _send(wire.all_to_all, shares, _payload_bytes(coders, payloads))
     firsts = [index * -(-len(coder.rows) // size) for coder in coders]
-    mine = [c.decode_mean(r, first) for c, r, first in zip(coders, received, firsts, strict=True)]
+    left = [
+        coder.rest(rows, payload, index).reshape(size, -1, *coder.like.shape)
+        for coder, rows, payload in zip(coders, padded, payloads, strict=True)
+    ]
+    # A device's own part of its share does not travel, so it counts in full.
+    mine = [
+        coder.decode_mean(parts, first) + own[index] / size
+        for coder, parts, first, own in zip(coders, received, firsts, left, strict=True)
+    ]
     again = [c.encode(x, size, first) for c, x, first in zip(coders, mine, firsts, strict=True)]
     gathered = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _send(wire.gather, again, 0))
     means, rest = [], []
     for i, coder in enumerate(coders):
         # What the second encoding lost is known only here, so this device's residual takes it all.
         lost = size * coder.rest(mine[i], again[i], size, firsts[i])
-        own = coder.rest(padded[i], payloads[i], index).reshape(size, *lost.shape)
-        rest.append(own.at[index].add(lost).reshape(padded[i].shape)[: len(coder.rows)])
+        rest.append(left[i].at[index].set(lost).reshape(padded[i].shape)[: len(coder.rows)])
         means.append(coder.decode(gathered[i], size)[: len(coder.rows)])
     return means, rest

@@ -25,10 +25,24 @@ class Compressor(Value, abc.ABC):
     default_on: ClassVar[On] = "gradient"
     on: On | None = None
     """Whether to reduce gradients, or each replica's own optimizer's updates."""
+    gain: bool | None = None
+    """On the update: whether to restore exact training's step size (see `jaxdist.optim.gain`).
+    By default only a tuned recipe does: a compressor made with no arguments."""
+    tuned_gain: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.on not in (None, "gradient", "update"):
             raise ValueError(f"{type(self).__name__}(on={self.on!r}): pass 'gradient' or 'update'.")
+        if self.gain not in (None, True, False) or (self.gain and self.acts_on != "update"):
+            raise ValueError(
+                f"{type(self).__name__}(gain={self.gain!r}, on={self.acts_on!r}): gain is True or "
+                "False, and needs on='update'."
+            )
+
+    @property
+    def has_gain(self) -> bool:
+        """`gain`, or this compressor's default."""
+        return self.tuned_gain and self == type(self)() if self.gain is None else self.gain
 
     @property
     def acts_on(self) -> On:

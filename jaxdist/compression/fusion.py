@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist.collectives.replication import as_varying
 from jaxdist.collectives.wire import Wire
 from jaxdist.trees import PyTree
 
@@ -20,13 +19,14 @@ def computed_once(function: Callable[[], PyTree], wire: Wire) -> PyTree:
     """
     if jax.default_backend() != "cpu":
         return lax.optimization_barrier(function())
-    names = wire.axes.names
-    run = jax.jit(
-        lambda: as_varying(function(), names)
-    )  # traced once, for its shapes and its branch
-    shapes = jax.eval_shape(run)
+    run = jax.jit(function)  # traced once, for its types and for its branch
+    types = jax.make_jaxpr(run)().out_avals
+    structure = jax.tree.structure(jax.eval_shape(run))
 
     def never() -> PyTree:
-        return as_varying(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), names)
+        zeros = [(jnp.zeros(x.shape, x.dtype), tuple(x.manual_axis_type.varying)) for x in types]
+        return structure.unflatten(
+            lax.pcast(x, axes, to="varying") if axes else x for x, axes in zeros
+        )
 
-    return lax.cond(lax.axis_index(names) >= 0, run, never)
+    return lax.cond(lax.axis_index(wire.axes.names) >= 0, run, never)

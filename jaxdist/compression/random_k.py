@@ -20,6 +20,8 @@ class RandomK(Codec):
 
     ratio: float = 0.25
     on: On | None = None
+    gain: bool | None = None
+    tuned_gain: ClassVar[bool] = True
     default_on: ClassVar[On] = "update"
     linear: ClassVar[bool] = True
     whole_leaves: ClassVar[bool] = True

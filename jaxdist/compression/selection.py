@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist.collectives.packing import pack
+from jaxdist.trees import every_nth
 
 _EXACT_UP_TO = 1 << 16
 _SAMPLED_WINNERS = 2048
@@ -22,12 +23,10 @@ def largest(x: jax.Array, k: int) -> jax.Array:
     8% of `k` may trade places.
     """
     magnitudes = jnp.abs(x)
-    stride = 1 if x.size <= _EXACT_UP_TO else max(1, k // _SAMPLED_WINNERS)
-    while stride > 1 and math.gcd(stride, x.size) > 1:  # or the sample would skip whole columns
-        stride -= 1
+    sample, stride = every_nth(magnitudes, 1 if x.size <= _EXACT_UP_TO else k // _SAMPLED_WINNERS)
     winners = k / stride
     margin = 3.5 * math.sqrt(winners) if stride > 1 else 0
-    bounds = _thresholds(magnitudes[::stride], sorted({winners - margin, winners + margin}))
+    bounds = _thresholds(sample, sorted({winners - margin, winners + margin}))
     mask = jnp.zeros(-(-x.size // 32), jnp.uint32)
     # Each tier fills what the one before left, so the count is k even if the sample misled.
     for tier in (magnitudes > bounds[0], magnitudes >= bounds[-1], jnp.ones(x.shape, bool)):

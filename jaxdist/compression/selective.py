@@ -53,6 +53,10 @@ class Selective(Compressor):
         return self.compressor.acts_on
 
     @property
+    def has_gain(self) -> bool:
+        return self.compressor.has_gain
+
+    @property
     def exact_steps(self) -> int:
         return max(self.start_step, self.compressor.exact_steps)
 

@@ -27,6 +27,8 @@ class TopK(Codec):
     ratio: float | None = None
     k: int | None = None
     on: On | None = None
+    gain: bool | None = None
+    tuned_gain: ClassVar[bool] = True
     default_on: ClassVar[On] = "update"
     whole_leaves: ClassVar[bool] = True
 

@@ -8,7 +8,7 @@ from typing import Any
 from jaxdist.values import Value
 
 # The tuned period starts at the first number, and grows by one every so many steps up to the last.
-_FIRST_PERIOD, _STEPS_PER_GROWTH, _LAST_PERIOD = 2, 100, 8
+_FIRST_PERIOD, _STEPS_PER_GROWTH, _LAST_PERIOD = 2, 120, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +24,15 @@ class DiLoCo(Value):
             mean change is applied as it is.
         start_step: this many steps of exact training come first.
         fragments: the leaves are split into this many groups, whose turns are spread over the round.
+        gain: whether to restore exact training's step size (see `jaxdist.optim.gain`). By default
+            only when neither `every` nor `outer_optimizer` is given.
     """
 
     every: int | Callable[[int], Any] | None = None
     outer_optimizer: Any = None
     start_step: int = 0
     fragments: int = 1
+    gain: bool | None = None
 
     def __post_init__(self) -> None:
         if self.every is not None and not callable(self.every):
@@ -41,7 +44,15 @@ class DiLoCo(Value):
             )
         self._check_integer("start_step", 0)
         self._check_integer("fragments", 1)
+        if self.gain not in (None, True, False):
+            raise ValueError(f"DiLoCo(gain={self.gain!r}): pass True or False.")
         self.period(self.start_step)
+
+    @property
+    def has_gain(self) -> bool:
+        """`gain`, or its default."""
+        tuned = self.every is None and self.outer_optimizer is None
+        return tuned if self.gain is None else self.gain
 
     def period(self, step: int) -> int:
         """The length of a round that starts after `step` steps."""

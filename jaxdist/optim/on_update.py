@@ -8,6 +8,7 @@ from jaxdist.collectives.axes import Axes
 from jaxdist.collectives.per_device import PerDevice
 from jaxdist.collectives.replication import as_varying
 from jaxdist.compression.reduction import Reduction
+from jaxdist.optim.gain import gain, gain_limit, sample
 from jaxdist.optim.on_gradient import OnGradient
 from jaxdist.optim.sync import Exchanged, Rule, Sync, SyncState
 from jaxdist.trees import PyTree
@@ -17,7 +18,9 @@ class OnUpdate(Sync):
     """Adam's moments see uncompressed gradients, and its evenly sized updates compress well."""
 
     def init(self, params: PyTree) -> SyncState:
-        return SyncState(PerDevice(self.rule.init(params)), self.reduction.init(params))
+        compressor = self.reduction.compressor
+        limit = gain_limit(self.rule.plain, params) if compressor and compressor.has_gain else None
+        return SyncState(PerDevice(self.rule.init(params)), self.reduction.init(params), limit)
 
     def exchange(
         self,
@@ -35,12 +38,14 @@ class OnUpdate(Sync):
         optimizer, own = as_varying((state.optimizer.get(), params), axes.names)
         observed = self.rule.observe(grads, optimizer, **extra)
         updates, optimizer = self.rule.update(grads, optimizer, own, observed, **extra)
-        reduced = self.reduction(
-            updates, state.reduction, axes, weight=weight, riders=(observed, riders)
-        )
-        observed, riders = reduced.riders
-        exchanged = Exchanged(reduced._replace(state=None, riders=riders), observed)
-        return exchanged, SyncState(state.optimizer.set(optimizer), reduced.state)
+        riders = riders, observed, None if state.gain_limit is None else sample(updates)
+        reduced = self.reduction(updates, state.reduction, axes, weight=weight, riders=riders)
+        state = state._replace(optimizer=state.optimizer.set(optimizer), reduction=reduced.state)
+        mean, (riders, observed, mean_sample) = reduced.mean, reduced.riders
+        if state.gain_limit is not None:
+            factor = gain(mean_sample, state.gain_limit)
+            mean = jax.tree.map(lambda x: (x * factor).astype(x.dtype), mean)
+        return Exchanged(reduced._replace(mean=mean, riders=riders, state=None), observed), state
 
     def observe(self, exchanged: Exchanged, state: SyncState, extra: dict[str, Any]) -> Exchanged:
         return exchanged

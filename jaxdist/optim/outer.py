@@ -3,7 +3,9 @@
 `stage` takes a replica's change since the last synchronised point. `send` averages the changes.
 `merge` moves that point, and swaps the replica's staged change for the move. Any steps that the
 replica took since `stage` are kept, which is what makes a late swap harmless (Kale et al., "Eager
-updates", arXiv 2502.12996). All three run inside `shard_map`.
+updates", arXiv 2502.12996). For the same reason the residual stays in the replica's own parameters:
+its next gradients are taken where its steps led, not where compression left it. All three moves run
+inside `shard_map`.
 """
 
 import dataclasses
@@ -17,6 +19,7 @@ from jaxdist.collectives.axes import Axes
 from jaxdist.collectives.per_device import PerDevice
 from jaxdist.compression.reduction import Reduction, ReductionState, only
 from jaxdist.mesh import AXES
+from jaxdist.optim.gain import sample
 from jaxdist.trees import PyTree, apply_change, change_between, widen
 
 
@@ -37,6 +40,8 @@ class Turn(NamedTuple):
     waiting: jax.Array
     """Whether `change` is yet to be merged. It stays here until then, so a resume sends it again."""
     change: PerDevice | None
+    sample: Any
+    """The last mean change's sample, from which the gain follows; `None` without a gain."""
 
 
 class Arrival(NamedTuple):
@@ -44,6 +49,8 @@ class Arrival(NamedTuple):
 
     mean: Point
     reduction: ReductionState
+    """Its residual is what this replica's compressed change left out."""
+    sample: Any
     sent: jax.Array
 
 
@@ -56,12 +63,17 @@ class Fragment:
     reduction: Reduction
     optimizer: optax.GradientTransformation | None
 
-    def init(self, point: Point, overlap: bool) -> Turn:
+    def init(self, point: Point, *, overlap: bool, gain: bool) -> Turn:
         """One device's state."""
-        part = jax.tree.map(widen, self._part(point).params)
-        change = PerDevice(self._change(point, point)) if overlap else None
-        optimizer = self.optimizer.init(part) if self.optimizer else None
-        return Turn(optimizer, self.reduction.init(part), jnp.int32(0), jnp.bool_(False), change)
+        part, nothing = jax.tree.map(widen, self._part(point).params), self._change(point, point)
+        return Turn(
+            self.optimizer.init(part) if self.optimizer else None,
+            self.reduction.init(part)._replace(residual=PerDevice(None)),
+            jnp.int32(0),
+            jnp.bool_(False),
+            PerDevice(nothing) if overlap else None,
+            sample(nothing.params) if gain else None,
+        )
 
     def stage(self, shared: Point, own: Point, turn: Turn, step: jax.Array) -> Turn:
         """Takes the replica's change, after `step` steps."""
@@ -72,13 +84,12 @@ class Fragment:
         """Averages the replicas' staged changes."""
         assert turn.change
         axes, change = Axes.of(AXES), turn.change.get()
-        state = turn.reduction._replace(step=turn.step - 1)
-        reduced = self.reduction(
-            change.params, state, axes, riders=change.model_state, per_node=True
-        )
-        return Arrival(
-            Point(reduced.marked_mean(), reduced.riders), reduced.state, axes.meter.digits()
-        )
+        zeros = PerDevice(None, stacked=True).set(self.reduction.init(change.params).residual.value)
+        state = turn.reduction._replace(step=turn.step - 1, residual=zeros)
+        riders = change.model_state, turn.sample and sample(change.params)
+        reduced = self.reduction(change.params, state, axes, riders=riders, per_node=True)
+        mean = Point(reduced.marked_mean(), reduced.riders[0])
+        return Arrival(mean, reduced.state, reduced.riders[1], axes.meter.digits())
 
     def merge(
         self, shared: Point, own: Point, turn: Turn, arrival: Arrival
@@ -93,9 +104,18 @@ class Fragment:
             )
             move = move._replace(params=updates)
         since = jax.tree.map(jnp.subtract, self._change(shared, own), turn.change.get())
+        if (unsent := arrival.reduction.residual.get()) is not None:
+            kept = jax.tree.map(
+                lambda x, rest: x if rest is None else x + rest, since.params, unsent
+            )
+            since = since._replace(params=kept)
         moved = jax.tree.map(apply_change, start, move)
+        reduction = arrival.reduction._replace(residual=turn.reduction.residual)
         turn = turn._replace(
-            optimizer=optimizer, reduction=arrival.reduction, waiting=jnp.bool_(False)
+            optimizer=optimizer,
+            reduction=reduction,
+            waiting=jnp.bool_(False),
+            sample=arrival.sample,
         )
         return (
             self._into(shared, moved),

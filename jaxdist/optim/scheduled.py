@@ -19,6 +19,8 @@ class Knobs(NamedTuple):
     length: Any
     """The run's length in steps."""
     plateau_scale: Any
+    gain: Any = None
+    """Scales the updates of a replica that trains apart."""
 
 
 class Observed(NamedTuple):
@@ -114,9 +116,11 @@ class Scheduled:
         if not self._ready:
             inner = self._with_injected(inner, rate, params)
         optimizer = optax.with_extra_args_support(self._at(rate))
-        updates, inner = optimizer.update(grads, inner, params, grad=grads, **extra)
+        updates, inner = optimizer.update(grads, inner, params, **extra | {"grad": grads})
         if self._ready:
             updates = jax.tree.map(lambda update: update * rate, updates)
+        if knobs.gain is not None:
+            updates = jax.tree.map(lambda update: update * knobs.gain, updates)
         return updates, ScheduledState(state.count + 1, inner)
 
     def _rate(self, state: ScheduledState, knobs: Knobs) -> Any:
@@ -139,7 +143,7 @@ class Scheduled:
         )
 
     def unscheduled(self) -> optax.GradientTransformationExtraArgs:
-        """The user's own part, which is what a run's identity probes."""
+        """The user's own part, which is what probes look at."""
         plain = dataclasses.replace(self, schedule=Schedule(None, {}, 0), grad_clip=None)
         update = functools.partial(plain.update, observed=None, knobs=Knobs(1.0, 1.0))  # type: ignore[arg-type]
         return optax.GradientTransformationExtraArgs(plain.init, update)  # type: ignore[arg-type]

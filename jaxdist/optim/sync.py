@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from jaxdist.collectives.axes import Axes
 from jaxdist.compression.reduction import Reduced, Reduction, ReductionState
@@ -20,6 +21,8 @@ class Rule(NamedTuple):
     """`(grads, state, **extra) -> observed`: floats, so that replicas' can be averaged."""
     update: Callable[..., tuple[PyTree, Any]]
     """`(grads, state, params, observed, **extra) -> (updates, state)`."""
+    plain: optax.GradientTransformationExtraArgs
+    """The user's optimizer alone."""
 
 
 class SyncState(NamedTuple):
@@ -27,6 +30,7 @@ class SyncState(NamedTuple):
 
     optimizer: Any
     reduction: ReductionState
+    gain_limit: jax.Array | None = None
 
 
 class Exchanged(NamedTuple):

@@ -50,6 +50,7 @@ def distributed(
         inner.init,
         lambda grads, state, **extra: (),
         lambda grads, state, params, observed, **extra: inner.update(grads, state, params, **extra),
+        inner,
     )
     sync = every_step(
         rule, Reduction(compressor, resolve_strategy(strategy), error_correction, seed)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxdist.checkpoint.identity import describe_tree, probe
 from jaxdist.cluster.agreement import require_same
@@ -128,8 +127,7 @@ class Assembly:
         }
         diloco = self.config.local_steps
         if diloco and diloco.outer_optimizer:
-            outer = optax.with_extra_args_support(diloco.outer_optimizer)
-            identity["outer optimizer"] = probe(outer, params)
+            identity["outer optimizer"] = probe(diloco.outer_optimizer, params)
         if diloco and callable(diloco.every):
             identity["periods of local_steps"] = [
                 diloco.period(diloco.start_step + 2**i - 1) for i in range(21)
@@ -162,13 +160,13 @@ class Assembly:
         reduction = config.reduction(training.seed)
         apart = config.local_steps or config.async_param_updates
         sync = every_step(
-            Rule(optimizer.init, optimizer.observe, optimizer.update),
+            Rule(optimizer.init, optimizer.observe, optimizer.update, optimizer.unscheduled()),
             Reduction() if apart else reduction,
         )
         step = Step(self.objective, sync, training.seed, training.ema_decay)
         if not apart:
             return EveryStep(step, self.compiler, self._like, config.shard_optimizer_state)
-        diloco = config.local_steps or DiLoCo(every=1)
+        diloco = config.local_steps or DiLoCo(every=1, gain=True)
         return Rounds(
             step, self.compiler, self._like, diloco, reduction, config.async_param_updates
         )

@@ -67,7 +67,7 @@ class DistributedConfig(Settings):
     def compressor(self) -> Compressor | None:
         """`gradient_compression`, with `True` and `False` spelt out."""
         if self.gradient_compression is True:
-            return TopK(ratio=self.compression_ratio)
+            return TopK(ratio=self.compression_ratio, gain=True)
         return self.gradient_compression or None
 
     @property

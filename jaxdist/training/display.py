@@ -31,9 +31,9 @@ class Display:
         self._enabled, self._length = enabled, length
         self._due, self._shown, self._validation = 0.0, step, ""
 
-    def evaluated(self, name: str, value: float) -> None:
+    def evaluated(self, step: int, name: str, value: float) -> None:
         """Shows the validation result from now on."""
-        self._validation, self._shown = f", validation {name} {value:.4g}", 0
+        self._validation, self._shown = f", validation {name} {value:.4g} at step {step}", 0
 
     def show(self, rows: list[dict[str, Any]], *, last: bool = False) -> None:
         """Shows the newest row of history, which never waits for the devices."""

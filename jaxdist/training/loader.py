@@ -26,7 +26,7 @@ class Loader:
         """Whether every process passes the same data."""
         self._usual, self._compared = training.batch_size, jax.process_count() == 1
         if training.batch_size:
-            self._require_divisible(f"batch_size={training.batch_size}", training.batch_size)
+            require_divisible(training.batch_size, mesh.size, training)
 
     def open(self, data: Any) -> Source:
         """Training data."""
@@ -57,7 +57,7 @@ class Loader:
         """As `load`, but the usual size, which is the first batch's if none is set, must divide."""
         if self._usual is None:
             examples = rows.count * self._placer.shares
-            self._require_divisible(f"A batch of {examples} examples", examples)
+            require_divisible(examples, self._devices, self._training)
             self._usual = examples
         return self.load(rows)
 
@@ -77,15 +77,18 @@ class Loader:
             data, share, self._training.seed, shuffle=shuffle, own_share=not self.same_data
         )
 
-    def _require_divisible(self, what: str, examples: int) -> None:
-        micro = self._training.gradient_accumulation or 1
-        parts = self._devices * micro
-        if examples % parts:
-            among = f"{self._devices} devices" + (
-                f" x gradient_accumulation={micro}" if micro > 1 else ""
-            )
-            near = sorted({max(examples // parts, 1) * parts, (examples // parts + 1) * parts})
-            raise ValueError(
-                f"{what} does not divide among {among}: use a multiple of {parts}, such as "
-                f"{' or '.join(map(str, near))}."
-            )
+
+def require_divisible(examples: int, devices: int, training: TrainingParams) -> None:
+    """Refuses a usual batch size that does not split into equal micro-batches."""
+    micro = training.gradient_accumulation or 1
+    parts = devices * micro
+    if examples % parts:
+        what = (
+            f"batch_size={examples}" if training.batch_size else f"A batch of {examples} examples"
+        )
+        among = f"{devices} devices" + (f" x gradient_accumulation={micro}" if micro > 1 else "")
+        near = sorted({max(examples // parts, 1) * parts, (examples // parts + 1) * parts})
+        raise ValueError(
+            f"{what} does not divide among {among}: use a multiple of {parts}, such as "
+            f"{' or '.join(map(str, near))}."
+        )

@@ -109,7 +109,7 @@ class Loop:
             progress.plateau = progress.plateau.after(value, options, self.base_rate)
         progress.evaluated = progress.step
         run.changes += 1
-        self.display.evaluated(training.best_metric, value)
+        self.display.evaluated(progress.step, training.best_metric, value)
         return progress.best.step == progress.step
 
     def _save(self) -> None:

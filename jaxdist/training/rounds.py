@@ -16,6 +16,7 @@ from jaxdist.collectives.per_device import PerDevice
 from jaxdist.compression.reduction import Reduction
 from jaxdist.mesh import AXES
 from jaxdist.optim.diloco import Calendar, DiLoCo, split_into_fragments
+from jaxdist.optim.gain import gain, gain_limit
 from jaxdist.optim.outer import Arrival, Fragment, Point, Turn
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
@@ -30,6 +31,7 @@ class RoundState(NamedTuple):
 
     own: PerDevice
     turns: tuple[Turn, ...]
+    gain_limit: jax.Array | None
 
 
 class Rounds:
@@ -48,6 +50,7 @@ class Rounds:
         overlap: bool,
     ) -> None:
         self._step, self._compiler, self._overlap = step, compiler, overlap
+        self._has_gain = diloco.has_gain
         self._exact_steps, self._calendar = diloco.start_step, Calendar(diloco)
         groups = split_into_fragments([x.size for x in jax.tree.leaves(like[0])], diloco.fragments)
         self._fragments = [
@@ -84,7 +87,12 @@ class Rounds:
         program = self._local_step(number <= self._exact_steps, *sorted(unsent))
         outgoing = {index: state.rounds.turns[index] for index in unsent}
         (step, sync, own), shared, info, arrivals = program(
-            (state.step, state.sync, state.rounds.own), frozen, batch, knobs, outgoing
+            (state.step, state.sync, state.rounds.own),
+            frozen,
+            batch,
+            knobs,
+            outgoing,
+            ([turn.sample for turn in state.rounds.turns], state.rounds.gain_limit),
         )
         self._done = number
         self._waiting |= arrivals
@@ -125,7 +133,9 @@ class Rounds:
                 None if self.sends_with_step else self._start(index, turns[index])
             )
         self._staged_at[index] = self._done
-        return state._replace(**shared._asdict(), rounds=RoundState(own, tuple(turns)))
+        return state._replace(
+            **shared._asdict(), rounds=state.rounds._replace(own=own, turns=tuple(turns))
+        )
 
     def _start(self, index: int, turn: Turn) -> Arrival:
         """Starts a transfer. Waiting for its launch keeps collectives in one order on all hosts."""
@@ -133,14 +143,23 @@ class Rounds:
 
     def _first_state(self, params: PyTree, model_state: PyTree) -> State:
         state, point = self._step.init(params, model_state), Point(params, model_state)
-        turns = tuple(fragment.init(point, self._overlap) for fragment in self._fragments)
+        turns = tuple(
+            fragment.init(point, overlap=self._overlap, gain=self._has_gain)
+            for fragment in self._fragments
+        )
+        limit = gain_limit(self._step.sync.rule.plain, params) if self._has_gain else None
         state = state._replace(
-            sync=PerDevice(state.sync), rounds=RoundState(PerDevice(point), turns)
+            sync=PerDevice(state.sync), rounds=RoundState(PerDevice(point), turns, limit)
         )
         return per_device.stack(state, self._compiler.mesh.size)
 
     def _compile_local_step(self, exact: bool, *sending: int) -> Any:
-        def run(replica: Any, frozen: PyTree, batch: Batch, knobs: Knobs, outgoing: Any) -> Any:
+        def run(
+            replica: Any, frozen: PyTree, batch: Batch, knobs: Knobs, outgoing: Any, gains: Any
+        ) -> Any:
+            samples, limit = gains
+            if limit is not None:
+                knobs = knobs._replace(gain=sum(gain(one, limit) for one in samples) / len(samples))
             step, sync, own = replica
             state = State(step, *own.get(), sync.get())  # type: ignore[call-arg]
             axes = Axes.of(AXES) if exact else Axes.of(AXES).replica()
@@ -162,7 +181,10 @@ class Rounds:
         turns = {index: self.specs.rounds.turns[index] for index in sending}
         arrivals = {index: _arrival_specs(turn) for index, turn in turns.items()}
         return self._compiler.mapped(
-            run, (replica, P(), P(AXES), P(), turns), (replica, P(), P(AXES), arrivals), donate=(0,)
+            run,
+            (replica, P(), P(AXES), P(), turns, P()),
+            (replica, P(), P(AXES), arrivals),
+            donate=(0,),
         )
 
     def _compile_turn(self, index: int) -> Any:
@@ -194,4 +216,5 @@ class Rounds:
 
 
 def _arrival_specs(turn: Turn) -> Any:
-    return Arrival(P(), turn.reduction, P())  # type: ignore[arg-type]
+    reduction = turn.reduction._replace(residual=P(AXES))  # type: ignore[arg-type]
+    return Arrival(P(), reduction, P(), P())  # type: ignore[arg-type]

@@ -172,8 +172,7 @@ def digest_of(tree: PyTree) -> str:
 def _is_columns(data: Any) -> bool:
     if isinstance(data, list):
         return bool(data) and all(isinstance(column, np.ndarray | jax.Array) for column in data)
-    leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
-    return len(leaves) != 1 or leaves[0] is not data or isinstance(data, np.ndarray | jax.Array)
+    return isinstance(data, np.ndarray | jax.Array) or jax.tree_util.is_tree_node(type(data))
 
 
 def is_indexed(data: Any) -> bool:

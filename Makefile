@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes
+
+.PHONY: demo test test-slow lint bench bench-compressors bench-trainer quality system-packages
+
+demo: $(VENV)/.base
+	$(BIN)/jaxdist demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: $(VENV)/.dev system-packages
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev system-packages
+	$(BIN)/python -m benchmarks.steps
+
+bench-compressors: $(VENV)/.dev system-packages
+	$(BIN)/python -m benchmarks.steps --methods
+	$(BIN)/python -m benchmarks.codecs
+
+bench-trainer: $(VENV)/.test
+	$(BIN)/python -m benchmarks.trainer
+
+quality: $(VENV)/.base system-packages
+	$(BIN)/python -m benchmarks.quality
+
+system-packages:
+	@dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1 || { \
+		sudo=$$([ $$(id -u) = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq $(DEBIAN_PACKAGES); }
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[test]'
+	touch $@
+
+# PyTorch is the peer in benchmarks and tests, and never a dependency of the library.
+$(VENV)/.dev: $(VENV)/.test
+	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+	touch $@

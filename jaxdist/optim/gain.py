@@ -1,0 +1,44 @@
+"""Gives replicas that run their own optimizers the step size of exact training.
+
+Adam and its kin take steps of a fixed size, whatever the gradient's. Exact training takes one such
+step, on the mean gradient. The mean of N replicas' own steps is shorter, by up to sqrt(N) where
+noise makes them disagree, as if the learning rate had been lowered. The gain undoes that: it is the
+size of a replica's step over the size of the mean step, estimated from a few entries. For SGD, whose
+mean step is the exact one, it is 1.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist.optim.probing import update_sizes
+from jaxdist.trees import PyTree, every_nth, is_float
+
+_MOST_GAIN = 2.0  # all that four replicas need; more has not been measured
+_SAMPLED_LEAVES, _SAMPLES_PER_LEAF = 4, 32
+
+
+def gain_limit(optimizer: optax.GradientTransformation, params: PyTree) -> jax.Array:
+    """The most gain for an optimizer: 1 unless its steps ignore the gradient's size."""
+    # Gradients below any clipping threshold and above any eps; parameters too small to decay.
+    runs = [[(size, 1e-6)] * 3 for size in (1e-4, 1e-3)]
+    small, large = update_sizes(optimizer, params, (1, 1), runs)
+    return jnp.where(large.sum() < 1.5 * small.sum(), _MOST_GAIN, 1).astype(jnp.float32)
+
+
+def sample(change: PyTree) -> tuple[jax.Array, jax.Array]:
+    """Some entries of a replica's step, and their squared norm: to be averaged over replicas."""
+    leaves = sorted(filter(is_float, jax.tree.leaves(change)), key=lambda x: -x.size)
+    picked = [
+        every_nth(x, x.size // _SAMPLES_PER_LEAF)[0][:_SAMPLES_PER_LEAF]
+        for x in leaves[:_SAMPLED_LEAVES]
+    ]
+    entries = jnp.concatenate([jnp.zeros(0, jnp.float32), *picked])
+    return entries, jnp.square(entries).sum()
+
+
+def gain(mean_sample: tuple[jax.Array, jax.Array], limit: jax.Array) -> jax.Array:
+    """The gain that the replicas' mean `sample` calls for."""
+    entries, squared_norm = mean_sample
+    ratio = jnp.sqrt(squared_norm / jnp.square(entries).sum())
+    return jnp.where(jnp.isfinite(ratio), jnp.clip(ratio, 1, limit), 1).astype(jnp.float32)

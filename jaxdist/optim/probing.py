@@ -1,0 +1,74 @@
+"""Learns what an optimizer does by running it on made-up gradients.
+
+An optimizer is closures, with no settings to read. Miniature leaves keep the cost of asking
+independent of the model's size.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxdist.trees import PyTree, cast_like, widen
+
+
+def update_sizes(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    counts: Sequence[int],
+    sizes: Sequence[Sequence[tuple[float, float]]],
+) -> jax.Array:
+    """The summed magnitude of the updates, for each step of each of several short runs.
+
+    Args:
+        counts: for each run, the step that the optimizer's counters start at.
+        sizes: for each step of each run, the size of the gradient and that of the parameters.
+    """
+    init, update = optax.with_extra_args_support(optimizer)
+
+    def run(largest: float, count: jax.Array, steps: jax.Array) -> jax.Array:
+        leaves, structure = jax.tree.flatten(params)
+        shapes = [[int(min(length, largest)) for length in jnp.shape(leaf)] for leaf in leaves]
+
+        def pattern(phase: float, size: Any) -> PyTree:
+            return structure.unflatten(
+                size * jnp.float32(_wave(phase * (i + 1), shape)) for i, shape in enumerate(shapes)
+            )
+
+        def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
+            grads, at = pattern(0.7, size[0]), pattern(1.3, size[1])
+            extra = {
+                "value": size[0],
+                "grad": grads,
+                "value_fn": lambda p: optax.tree.vdot(grads, p),
+            }
+            updates, after = update(grads, state, at, **extra)
+            total = jnp.concatenate([widen(u).ravel() for u in jax.tree.leaves(updates)])
+            return cast_like(after, state), jnp.abs(total).sum()
+
+        def started(path: jax.tree_util.KeyPath, x: Any) -> jax.Array:
+            x = jnp.asarray(x)
+            counter = "count" in jax.tree_util.keystr(path[-1:]) and jnp.issubdtype(
+                x.dtype, jnp.integer
+            )
+            return jnp.full_like(x, count) if counter else x
+
+        return jax.lax.scan(step, jax.tree.map_with_path(started, init(pattern(1.3, 1))), steps)[1]
+
+    def runs(largest: float) -> jax.Array:
+        arguments = np.array(counts, np.int32), np.array(sizes, np.float32)
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(lambda: jax.lax.map(lambda one: run(largest, *one), arguments))()
+
+    try:
+        return runs(2)
+    except (TypeError, ValueError):  # it holds arrays of the parameters' shapes, such as a mask
+        return runs(math.inf)
+
+
+def _wave(phase: float, shape: list[int]) -> np.ndarray:
+    return 1.5 + np.sin(phase + np.arange(math.prod(shape))).reshape(shape)

@@ -1,0 +1,55 @@
+"""Tuned recipes keep exact training's step size, where a replica's own Adam would shorten it."""
+
+import numpy as np
+import optax
+import pytest
+
+import jaxdist as jd
+from jaxdist.optim.gain import gain_limit
+from tests.helpers import mlp, trainer_for
+
+
+def distance(optimizer, noise, **settings):
+    """How far 60 steps move, on a constant gradient with noise of each device's own."""
+    params, random = np.zeros((32, 64), "f"), np.random.default_rng(0)
+    trainer = trainer_for(lambda p, batch, key: (p * batch).sum(), optimizer, params, **settings)
+    for _ in range(60):
+        trainer.step(1 + noise * random.standard_normal((4, 32, 64), "f"))
+    trainer.flush()
+    return -float(trainer.params.mean())
+
+
+@pytest.mark.parametrize(
+    ("tuned", "plain"),
+    [
+        ({"gradient_compression": jd.OneBit()}, {"gradient_compression": jd.OneBit(gain=False)}),
+        ({"local_steps": jd.DiLoCo()}, {"local_steps": jd.DiLoCo(2)}),
+        (
+            {"async_param_updates": True},
+            {"async_param_updates": True, "local_steps": jd.DiLoCo(gain=False)},
+        ),
+    ],
+    ids=["on the update", "local steps", "delayed"],
+)
+def test_the_gain_restores_adams_progress_under_noise_and_only_there(tuned, plain):
+    adam = optax.adam(0.01)
+    exact = distance(adam, 10)
+    assert distance(adam, 10, **plain) == pytest.approx(exact / 2, rel=0.15)
+    assert distance(adam, 10, **tuned) == pytest.approx(exact, rel=0.15)
+    assert distance(adam, 0, **tuned) == pytest.approx(0.6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "limit"),
+    [
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9)), 1),
+        (optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)), 1),
+        (optax.set_to_zero(), 1),
+        (optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-3, 1000, 5000), weight_decay=0.1), 2),
+        (optax.adam(optax.cosine_decay_schedule(1e-3, 50)), 2),
+        (optax.lion(1e-4), 2),
+    ],
+    ids=["sgd", "decayed sgd", "frozen", "adamw", "short adam", "lion"],
+)
+def test_only_optimizers_that_ignore_the_gradients_size_get_a_gain(optimizer, limit):
+    assert gain_limit(optimizer, mlp()) == limit

@@ -1,0 +1,117 @@
+"""Real processes on loopback, started from torchrun's variables."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxdist as jd
+from benchmarks.network import ROOT, results_in
+from tests.helpers import (
+    AXES,
+    assert_close,
+    batches,
+    examples,
+    loss,
+    mesh_of,
+    mlp,
+    on_one_device,
+    trainer_for,
+)
+from tests.test_distributed import train
+
+
+def job(*arguments):
+    """Runs `tests.jobs` as two processes of two devices, and returns what each reported."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port - 1)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.jobs", "2", *map(str, arguments)],
+            cwd=ROOT,
+            env=os.environ | variables | {"RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    first, second = map(results_in, outputs)
+    assert first == second
+    return [
+        jax.tree.map(np.array, result, is_leaf=lambda x: isinstance(x, list)) for result in first
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gradient_compression": jd.PowerSGD(2), "sync_strategy": jd.Hierarchical()},
+        pytest.param(
+            {"gradient_compression": jd.Quantize(8), "async_param_updates": True},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["powersgd", "delayed"],
+)
+def test_two_hosts_train_and_resume_as_simulated_nodes_do(settings, tmp_path):
+    config = jd.DistributedConfig(**settings).to_json()
+    job("train", tmp_path / "hosts", config, 1)
+    (result,) = job("train", tmp_path / "hosts", config, 2)
+    for epochs in (1, 2):
+        simulated = trainer_for(
+            batch_size=8, epochs=epochs, local_group_size=2, output_dir=tmp_path / "one", **settings
+        )
+        history = simulated.fit(examples(27), examples(11, 1))
+    assert result["mesh"].tolist() == [2, 2]
+    assert_close(
+        (result["params"], result["validation"]),
+        (simulated.params, history[-1]["validation"]["loss"]),
+        atol=1e-3,
+    )
+    assert [row["wire_bytes"] for row in jd.read_history(tmp_path / "hosts")] == [
+        row["wire_bytes"] for row in history
+    ]
+
+
+@pytest.mark.slow
+def test_each_process_can_pass_its_share_and_unequal_shares_end_together():
+    (result,) = job("shares")
+    assert result["steps"] == 10
+    params = on_one_device(loss, mlp(), optax.sgd(0.1), batches(10))[0]
+    assert_close(
+        (result["params"], result["validation"]),
+        (params, np.mean([loss(params, b) for b in batches(2)])),
+    )
+
+
+@pytest.mark.slow
+def test_processes_that_disagree_all_get_an_error():
+    errors = {str(result["name"]): str(result["error"]) for result in job("disagreements")}
+    assert "starting parameters" in errors["params"] and "settings" in errors["settings"]
+    assert all(
+        "per_process_batches" in errors[name] for name in ("arrays", "stream", "step", "shares")
+    )
+    assert all("unequal amounts" in errors[name] for name in ("sizes", "evaluation"))
+
+
+@pytest.mark.slow
+def test_an_own_loop_on_two_hosts():
+    (result,) = job("own_loop")
+    tx = jd.distributed(optax.sgd(0.1), AXES, jd.PowerSGD(2), jd.Hierarchical())
+    params, state = train(tx, mesh_of(4, 2), batches(2))
+    assert_close(
+        result, {"params": params, "residual": np.mean(state.reduction.residual.value["w1"], 0)}
+    )
