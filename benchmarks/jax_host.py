@@ -28,12 +28,13 @@ COMPRESSORS = {
         for kind in (jd.Quantize, jd.OneBit, jd.TopK, jd.PowerSGD, jd.RandomK, jd.AdaptiveTopK)
     },
 }
+MEAN_ROUND = jd.DiLoCo(every=6, gain=True)  # the tuned period's mean over 1,800 steps
 CONFIGS = {
     name: jd.DistributedConfig(gradient_compression=c) for name, c in COMPRESSORS.items()
 } | {
-    "DiLoCo()": jd.DistributedConfig(local_steps=jd.DiLoCo()),
+    "DiLoCo()": jd.DistributedConfig(local_steps=MEAN_ROUND),
     "async_param_updates": jd.DistributedConfig(async_param_updates=True),
-    "slow_link()": jd.DistributedConfig.slow_link(),
+    "slow_link()": jd.DistributedConfig.slow_link(local_steps=MEAN_ROUND),
     **{
         f"{kind.__name__}()": jd.DistributedConfig(sync_strategy=kind())
         for kind in (jd.Ring, jd.Tree, jd.Pipelined)

@@ -17,6 +17,7 @@ import optax
 import jaxdist as jd
 from benchmarks import datasets
 from jaxdist.cli.models import ConvNet, Transformer
+from jaxdist.cluster.tuning import tune_cpu_process
 
 REPLICAS, STEPS = 4, 1800
 SLOW_LINK = jd.DistributedConfig.slow_link()
@@ -27,6 +28,7 @@ METHODS = {
         f"{kind.__name__}()": jd.DistributedConfig(gradient_compression=kind())
         for kind in (jd.Quantize, jd.OneBit, jd.TopK, jd.PowerSGD, jd.RandomK, jd.AdaptiveTopK)
     },
+    "True": jd.DistributedConfig(gradient_compression=True),
     "DiLoCo()": jd.DistributedConfig(local_steps=jd.DiLoCo()),
     "async_param_updates": jd.DistributedConfig(async_param_updates=True),
     "slow_link()": SLOW_LINK,
@@ -102,6 +104,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("runs/quality.jsonl"))
     options = parser.parse_args()
     options.results.parent.mkdir(parents=True, exist_ok=True)
+    tune_cpu_process()
     jd.simulate_devices(REPLICAS)
     for key in ((t, m, s) for s in options.seeds for t in options.tasks for m in options.methods):
         if key not in read(options.results):

@@ -55,7 +55,7 @@ def make_model(name: str) -> nn.Module:
 def make_step(name: str, method: str) -> Callable[[], float]:
     model = make_model(name)
     if method != "alone":
-        # PowerSGD's hook crashes on Gloo with several buckets; the others overlap best with small ones.
+        # On Gloo, PowerSGD's hook needs one bucket; the others overlap best with small ones.
         bucket = 1000 if method == "powersgd" else 2
         model = nn.parallel.DistributedDataParallel(
             model, bucket_cap_mb=bucket, gradient_as_bucket_view=True

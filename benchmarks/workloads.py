@@ -25,7 +25,7 @@ def batch(model: str, hosts: int) -> tuple[np.ndarray, np.ndarray]:
     return tokens[:, :-1], tokens[:, 1:]
 
 
-def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 3, length: int = 8) -> None:
+def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 3, length: int = 6) -> None:
     """Reports each step's time with its loss read back: the median of `turns` means of `length`."""
     first = {}
     for name, step in steps.items():

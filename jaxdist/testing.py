@@ -56,7 +56,8 @@ def check_compressor(
     @jax.shard_map(mesh=mesh, in_specs=P(names), out_specs=P(names), check_vma=False)
     def step(grads: PyTree, state: ReductionState) -> PyTree:
         axes, own = Axes.of(names), per_device.PerDevice((grads, state), stacked=True)
-        reduced = reduction(*own.get(), axes)
+        grads, state = own.get()
+        reduced = reduction(grads, state, axes)
         return own.set((reduced.mean, reduced.state, jax.numpy.asarray(axes.meter.digits()))).value
 
     random, reports = np.random.default_rng(seed), []

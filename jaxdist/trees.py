@@ -89,7 +89,7 @@ def apply_change(old: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def every_nth(x: jax.Array, stride: int) -> tuple[jax.Array, int]:
-    """Evenly spaced entries of `x`, at most `stride` apart and from all columns, and their spacing."""
+    """Entries of `x` from all of its columns, at most `stride` apart, and their spacing."""
     stride = max(1, stride)
     while stride > 1 and math.gcd(stride, x.size) > 1:
         stride -= 1

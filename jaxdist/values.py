@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import json
 import numbers
 from collections.abc import Iterable, Mapping
@@ -35,7 +36,8 @@ class Value:
             raise ValueError(f"{cls.__name__} is read from a mapping, not from {data!r}.")
         fields = dict(data)
         name = str(fields.pop("type", cls.__name__))
-        kinds = {key: kind for key, kind in Value._types.items() if issubclass(kind, cls)}
+        concrete = {key: kind for key, kind in Value._types.items() if not inspect.isabstract(kind)}
+        kinds = {key: kind for key, kind in concrete.items() if issubclass(kind, cls)}
         if name.lower() not in kinds:
             raise ValueError(unknown("type", name, [kind.__name__ for kind in kinds.values()]))
         kind = kinds[name.lower()]

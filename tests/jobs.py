@@ -1,4 +1,4 @@
-"""What the processes of `test_processes.py` and `test_network.py` run: python -m tests.jobs NAME ..."""
+"""What the processes of other tests run: python -m tests.jobs DEVICES NAME ARGUMENT..."""
 
 import os
 import sys

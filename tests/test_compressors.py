@@ -14,6 +14,7 @@ from jaxdist.collectives.axes import Axes
 from jaxdist.collectives.meter import Meter
 from jaxdist.compression.reduction import Reduction
 from jaxdist.compression.selection import largest, positions
+from jaxdist.compression.top_k import at_density
 from tests.helpers import AXES, assert_close, assert_same, mesh_of, on_devices
 
 
@@ -93,6 +94,17 @@ def test_top_k_is_the_mean_of_each_devices_largest(compressor, k):
     assert sent.payload == 4 * k + min(4 * k, 4 * 38)
 
 
+@pytest.mark.parametrize(("ratio", "group", "rtol"), [(None, 4, 2**-5), (0.1, 10, 2**-18)])
+def test_the_tuned_top_k_sends_each_groups_largest(ratio, group, rtol):
+    grads = normal(1, 3, group * 32)
+    mean, sent = reduce(at_density(ratio) if ratio else jd.TopK(), grads)
+    groups, kept = grads.reshape(3, group, 32), mean.reshape(3, group, 32)
+    assert (np.count_nonzero(kept, axis=1) == 1).all()
+    assert_close(kept[kept != 0], groups[kept != 0], rtol=rtol)
+    assert_close(np.abs(kept).max(1), np.abs(groups).max(1), rtol=rtol)
+    assert sent.payload == 3 * 32 * (4 if ratio else 2)
+
+
 def test_top_k_never_sends_more_than_exact_training():
     grads = normal(12, 30, 40)
     mean, sent = reduce(jd.TopK(0.3), grads)
@@ -117,12 +129,12 @@ def test_selection_from_a_sample_loses_little():
 
 
 def test_adaptive_top_k_follows_the_spread_and_not_the_scale():
-    dense = normal(2, 40, 50)
+    dense = normal(2, 40, 48)
     sparse = np.where(np.abs(dense) > 2.5, dense, dense / 1000)
 
     def density(grads):
         mean, sent = reduce(jd.AdaptiveTopK(), grads[[0, 0]])
-        assert sent.payload == 4 * np.count_nonzero(mean) + 4 * 63
+        assert sent.payload == np.count_nonzero(mean) * (2 if np.count_nonzero(mean) > 240 else 4)
         return np.count_nonzero(mean) / mean.size
 
     assert [density(x) for x in (dense, 1e-20 * dense, 1e20 * sparse)] == [0.2, 0.2, 0.05]

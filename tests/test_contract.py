@@ -35,6 +35,7 @@ COMPRESSORS = [
     jd.OneBit(),
     jd.TopK(0.05),
     jd.TopK(k=7),
+    jd.TopK(),
     jd.RandomK(0.3),
     jd.PowerSGD(2),
     jd.AdaptiveTopK(0.02, 0.08),

@@ -138,7 +138,7 @@ def test_refused_by_name(settings, message):
 
 
 def test_a_misspelt_field_gets_the_near_one():
-    with pytest.raises(ValueError, match="'batch_sise'. Did you mean 'batch_size'"):
+    with pytest.raises(ValueError, match=r"'batch_sise'. Did you mean 'batch_size'"):
         jd.TrainingParams(batch_sise=8)
 
 
@@ -181,6 +181,7 @@ def test_start_up_calls_can_be_repeated_but_not_changed(monkeypatch):
 
 
 def test_importing_is_light_and_every_export_exists():
-    code = "import sys, jaxdist; print(*{'flax', 'orbax', 'pydantic', 'grain', 'typer'} & set(sys.modules))"
+    heavy = {"flax", "orbax", "pydantic", "grain", "typer"}
+    code = f"import sys, jaxdist; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
     assert all(getattr(jd, name) for name in jd.__all__)

@@ -45,7 +45,8 @@ class RunFolder:
                 problem = str(error)
             if from_everyone(problem is not None).any():
                 raise ValueError(
-                    f"Cannot use output_dir {self.path}: {problem or 'see process 0'}. Choose another."
+                    f"Cannot use output_dir {self.path}: {problem or 'see process 0'}. "
+                    "Choose another."
                 )
             yield
 

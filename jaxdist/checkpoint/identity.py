@@ -32,7 +32,7 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
             yield f"{name} was {_show(old)} and is now {_show(new)}"
     elif "responses" in old and "responses" in new:
         if not np.allclose(old["responses"], new["responses"], rtol=1e-3, atol=1e-20):
-            yield f"the {name} acts differently (its kind, learning rate, schedule or another setting)"
+            yield f"the {name} acts differently (its kind, rate, schedule or another setting)"
     elif old.get("type") != new.get("type"):
         yield f"{name} was {_show(old)} and is now {_show(new)}"
     else:

@@ -73,7 +73,7 @@ def restore(
                 else value
             )
         leaves.append(leaf)
-    return jax.tree.structure(state).unflatten(leaves), [
+    return jax.tree.unflatten(jax.tree.structure(state), leaves), [
         name for name in targets if name not in found
     ]
 

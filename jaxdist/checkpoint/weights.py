@@ -67,7 +67,8 @@ def load_weights(
     number = {"latest": max(saved), "best": max(saved) if best is None else best}.get(step, step)  # type: ignore[arg-type]
     if number not in saved:
         raise ValueError(
-            f"step={step!r} is not saved in {folder}: pass 'best', 'latest' or one of {list(saved)}."
+            f"step={step!r} is not saved in {folder}: "
+            f"pass 'best', 'latest' or one of {list(saved)}."
         )
     checkpoint = Checkpoint(saved[number])
     outlines = checkpoint.record["outlines"]

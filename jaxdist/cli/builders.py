@@ -50,7 +50,8 @@ def build_model(kind: Any, options: dict[str, Any], mode: str, datasets: Sequenc
     """The model, with as many outputs as the data needs unless its options say more."""
     if kind is Transformer:
         needed = max(int(rows.max()) + 1 for rows in datasets)
-        model = Transformer(**{"vocab_size": max(256, needed)} | options)
+        options = {"vocab_size": max(256, needed)} | options
+        model = kind(**options)
         if model.width % model.heads:
             raise ValueError(f"model.width={model.width} must divide by model.heads={model.heads}.")
         key, have = "vocab_size", model.vocab_size

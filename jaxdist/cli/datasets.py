@@ -96,12 +96,14 @@ def _token_rows(path: Path, settings: DataSettings, context: int) -> np.ndarray:
         tokens = np.frombuffer(read_text(path).encode(), np.uint8)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2):
         raise ValueError(
-            f"{path} holds {tokens.dtype}{list(tokens.shape)}, not a stream or rows of integer tokens."
+            f"{path} holds {tokens.dtype}{list(tokens.shape)}, "
+            "not a stream or rows of integer tokens."
         )
     if tokens.ndim == 1:
         return windows(tokens, context, str(path))
     if tokens.shape[1] > context + 1:
         raise ValueError(
-            f"{path} has rows of {tokens.shape[1]} tokens: set model.context to {tokens.shape[1] - 1}."
+            f"{path} has rows of {tokens.shape[1]} tokens: "
+            f"set model.context to {tokens.shape[1] - 1}."
         )
     return columns_of(tokens)[0]

@@ -51,7 +51,8 @@ def run_demo(steps: int, runs: Path) -> str:
         f"{_NODES} simulated nodes of {_DEVICES_PER_NODE} devices, with hierarchical PowerSGD.\n\n"
         f"Loss: {losses[0]:.2f} -> {last:.2f} ({last / losses[0]:.2f} of its first value)\n"
         f"Bytes sent by each node: {stats.wire_bytes / 1e6:.1f} MB instead of {exact / 1e6:.1f} MB "
-        f"({exact / stats.wire_bytes:.1f}x fewer, {(exact - stats.wire_bytes) / 1e6:.1f} MB saved)\n"
+        f"({exact / stats.wire_bytes:.1f}x fewer, "
+        f"{(exact - stats.wire_bytes) / 1e6:.1f} MB saved)\n"
         f"Checkpoint and history: {folder}\n\n"
         f"A sample of what it writes:\n\n{text.replace(chr(0xFFFD), '?')}"
     )

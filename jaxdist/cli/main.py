@@ -12,7 +12,7 @@ import typer
 from jaxdist.mesh import simulate_devices
 
 app = typer.Typer(
-    help="Data-parallel training in JAX for hosts joined by a slow link. Start with `jaxdist demo`.",
+    help="Data-parallel training in JAX for hosts joined by a slow link. Try `jaxdist demo`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -25,7 +25,7 @@ class MLP(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Strided 3x3 convolutions with ReLU and two dense layers, on `(batch, height, width[, channels])`."""
+    """Strided 3x3 convolutions and two dense layers, on `(batch, height, width[, channels])`."""
 
     outputs: int
     channels: Sequence[int] = (32, 64)

@@ -3,6 +3,7 @@
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,14 +19,14 @@ def standard_library(limit: int = 4 << 20) -> np.ndarray:
 
 
 def windows(tokens: np.ndarray, context: int, name: str = "The text") -> np.ndarray:
-    """A view with rows of `context + 1` tokens, in which every token but the first is a target once."""
+    """A view with rows of `context + 1` tokens, in which each token is a target once."""
     if len(tokens) <= context:
         raise ValueError(f"{name} has {len(tokens)} tokens, and one example needs {context + 1}.")
     return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
 
 
 def generate(
-    apply: Callable[[PyTree, jax.Array], jax.Array],
+    apply: Callable[..., Any],
     params: PyTree,
     prompt: bytes,
     length: int,

@@ -106,7 +106,8 @@ def _summary(last: dict[str, Any], stats: "jd.TrainingStats", folder: str | None
     if "validation" in last:
         lines.append(f"Validation: {show(last['validation'])}")
     lines.append(
-        f"Sent {stats.wire_bytes / 1e6:.1f} MB; the payload was {stats.compression_ratio:.1%} of exact training's."
+        f"Sent {stats.wire_bytes / 1e6:.1f} MB; "
+        f"the payload was {stats.compression_ratio:.1%} of exact training's."
     )
     lines.append(f"Saved in {folder}" if folder else "Nothing was saved: set training.output_dir.")
     return "\n".join(lines)

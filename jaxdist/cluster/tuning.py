@@ -41,7 +41,7 @@ def tune_cpu_process() -> None:
 
 def _runs_on_cpu() -> bool:
     """Tells without starting a backend, which would be too early."""
-    if platforms := jax.config.jax_platforms:
+    if platforms := jax.config.values["jax_platforms"]:
         return platforms == "cpu"
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     return not plugins and importlib.util.find_spec("libtpu") is None

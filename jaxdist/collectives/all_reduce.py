@@ -34,4 +34,6 @@ def all_reduce(
         return result.astype(leaf.dtype) if keeps_dtype else result
 
     totals = wire.sum([widen(leaf) for leaf in leaves])
-    return as_replicated(structure.unflatten(map(finish, totals, leaves)), wire.axes.names)
+    return as_replicated(
+        jax.tree.unflatten(structure, map(finish, totals, leaves)), wire.axes.names
+    )

@@ -27,7 +27,7 @@ def axis_names(axis_name: AxisName) -> tuple[str, ...]:
         raise ValueError(
             f"axis_name={axis_name!r}: pass a name or distinct names, such as mesh.axis_names."
         )
-    return names  # type: ignore[return-value]
+    return names
 
 
 def bound_axis_names(axis_name: AxisName) -> tuple[str, ...]:
@@ -71,7 +71,8 @@ class Axes:
         if self.size % width:
             divisors = [n for n in range(1, self.size + 1) if self.size % n == 0]
             raise ValueError(
-                f"group_size={width} does not divide the {self.size} devices: use one of {divisors}."
+                f"group_size={width} does not divide the {self.size} devices: "
+                f"use one of {divisors}."
             )
         if width in (1, self.size):
             return None, self

@@ -88,7 +88,7 @@ class Wire:
         riders = self._take_riders()
         result = self.axes.meter.switch(
             index,
-            [lambda run=run: as_varying(run(), self.axes.names) for run in branches],  # type: ignore[misc]
+            [lambda run=run: as_varying(run(), self.axes.names) for run in branches],
         )
         self._riders = riders
         return result

@@ -11,16 +11,16 @@ import numpy as np
 
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
-from jaxdist.compression.compressor import Compressor, On
-from jaxdist.compression.top_k import TopK
+from jaxdist.compression.compressor import KeepsRest, On
+from jaxdist.compression.top_k import at_density
 
 _LEVELS = 3  # a payload's size is fixed when it compiles, so each density is a branch
 _GAUSSIAN_SPREAD = 2 / math.pi
 
 
 @dataclasses.dataclass(frozen=True)
-class AdaptiveTopK(Compressor):
-    """`TopK` that sends less when a few entries hold most of the gradient.
+class AdaptiveTopK(KeepsRest):
+    """The tuned top-k, which sends less when a few entries hold most of the gradient.
 
     The measure is `mean(|x|)**2 / mean(x**2)`, averaged over leaves and devices. It ignores scale,
     is near 0 for a sparse gradient, and is 2/pi for a Gaussian one, which gets `max_ratio`. The
@@ -44,7 +44,7 @@ class AdaptiveTopK(Compressor):
                 "min_ratio must not exceed max_ratio."
             )
 
-    def reduce(
+    def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
         arrays = Batches(leaves, [(leaf.size,) for leaf in leaves]).arrays
@@ -52,7 +52,9 @@ class AdaptiveTopK(Compressor):
         spread /= float(wire.size * sum(leaf.size for leaf in leaves))
         level = jnp.nan_to_num(spread / _GAUSSIAN_SPREAD * _LEVELS).astype(jnp.int32)
         branches = [
-            functools.partial(TopK(float(ratio)).reduce, leaves, state, key, wire)
+            functools.partial(
+                at_density(float(ratio)).reduce_keeping_rest, leaves, state, key, wire
+            )
             for ratio in np.geomspace(self.min_ratio, self.max_ratio, _LEVELS)
         ]
         return wire.switch(level, branches)

@@ -12,12 +12,12 @@ from jax import lax
 from jaxdist.collectives.replication import as_varying
 from jaxdist.collectives.wire import Leaves, Wire, nbytes
 from jaxdist.compression.batching import Batches
-from jaxdist.compression.compressor import Compressor
+from jaxdist.compression.compressor import KeepsRest
 from jaxdist.compression.fusion import computed_once
 from jaxdist.trees import PyTree, pad_to_multiple
 
 
-class Codec(Compressor):
+class Codec(KeepsRest):
     """Subclass this for a compressor of your own.
 
     It gets error feedback, bucketing, checkpoints and byte counts. Set `linear = True` if the sum
@@ -39,11 +39,9 @@ class Codec(Compressor):
         """The length of the flat blocks into which a leaf is cut; zeros fill up the last."""
         return min(256, -(-math.prod(shape) // 32) * 32)
 
-    def reduce(
-        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
-    ) -> tuple[Leaves, Leaves, Any]:
-        means, rest, state = self.reduce_keeping_rest(leaves, state, key, wire)
-        return means, [x - part for x, part in zip(leaves, rest, strict=True)], state
+    def gathers_among(self, devices: int) -> bool:
+        """Whether every device gets every payload, and not a mean that is encoded again."""
+        return devices <= 2
 
     def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
@@ -56,7 +54,7 @@ class Codec(Compressor):
         ]
         if self.linear:
             means, rest = _by_sum(coders, wire)
-        elif self.whole_leaves or wire.size <= 2:
+        elif self.whole_leaves or self.gathers_among(wire.size):
             means, rest = _by_gather(coders, wire)
         else:
             means, rest = _in_two_stages(coders, wire)
@@ -121,7 +119,7 @@ class _Coder:
 
 def _send(move: Callable[[Leaves, float], Leaves], payloads: PyTree, size: float) -> PyTree:
     leaves, structure = jax.tree.flatten(payloads)
-    return structure.unflatten(move(leaves, size))
+    return jax.tree.unflatten(structure, move(leaves, size))
 
 
 def _payload_bytes(coders: Sequence[_Coder], payloads: Sequence[PyTree]) -> float:
@@ -141,7 +139,7 @@ def _by_sum(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
 
 
 def _by_gather(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
-    """Everyone decodes everyone's payload. Its bytes grow with the devices, up to the exact sum's."""
+    """Everyone decodes every payload. The bytes grow with the devices, up to the exact sum's."""
     encoded = {coder: coder.encode(coder.rows, wire.index) for coder in coders}
     exact = [c for c in coders if wire.size * c.payload_bytes(encoded[c]) >= 2 * nbytes([c.rows])]
     results = {}
@@ -159,7 +157,7 @@ def _by_gather(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
 def _in_two_stages(coders: list[_Coder], wire: Wire) -> tuple[Leaves, Leaves]:
     """Each device averages one share of the rows in float32, and encodes that again for all.
 
-    A device sends under twice its payload at any device count, and nothing is added in a narrow type.
+    A device sends under twice its payload at any device count.
     """
     size, index = wire.size, wire.index
     padded = [pad_to_multiple(coder.rows, size) for coder in coders]

@@ -76,6 +76,21 @@ class Compressor(Value, abc.ABC):
         return means, [x - part for x, part in zip(leaves, sent, strict=True)], state
 
 
+class KeepsRest(Compressor):
+    """A compressor that writes `reduce_keeping_rest`, from which `reduce` follows."""
+
+    def reduce(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        means, rest, state = self.reduce_keeping_rest(leaves, state, key, wire)
+        return means, [x - part for x, part in zip(leaves, rest, strict=True)], state
+
+    @abc.abstractmethod
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]: ...
+
+
 def check_compressor_argument(compressor: object, name: str = "compressor") -> None:
     """Refuses anything but a compressor or `None`."""
     if compressor is not None and not isinstance(compressor, Compressor):

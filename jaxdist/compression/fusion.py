@@ -25,8 +25,8 @@ def computed_once(function: Callable[[], PyTree], wire: Wire) -> PyTree:
 
     def never() -> PyTree:
         zeros = [(jnp.zeros(x.shape, x.dtype), tuple(x.manual_axis_type.varying)) for x in types]
-        return structure.unflatten(
-            lax.pcast(x, axes, to="varying") if axes else x for x, axes in zeros
+        return jax.tree.unflatten(
+            structure, [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zeros]
         )
 
     return lax.cond(lax.axis_index(wire.axes.names) >= 0, run, never)

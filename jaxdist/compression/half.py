@@ -21,7 +21,7 @@ class Half(Codec):
     """Sends `float16` or `bfloat16`, and adds in float32.
 
     For `float16` each block of 256 is first scaled by a power of two, sent as one byte, that puts
-    its largest entry near 2**14. Small gradients then do not vanish, and large ones do not overflow.
+    its largest entry near 2**14. Small gradients then do not vanish, nor large ones overflow.
     """
 
     dtype: Any = "float16"

@@ -17,7 +17,7 @@ _BOOST = 1.4
 
 @dataclasses.dataclass(frozen=True)
 class OneBit(Codec):
-    """Sends each entry's sign, and for each row a scale, 1.4 times its mean magnitude, as a `bfloat16`.
+    """Sends each entry's sign, and 1.4 times each row's mean magnitude as a `bfloat16`.
 
     A sign cannot say zero, so no block spans two rows: a row without a gradient (an unused
     embedding) has scale zero and stays put. It acts on the update by default, since Adam's second

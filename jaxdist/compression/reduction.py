@@ -43,8 +43,12 @@ class Reduced(NamedTuple):
         if self.bad is None:
             return self.mean
         leaves, structure = jax.tree.flatten(self.mean)
-        return structure.unflatten(
-            jnp.where(self.bad[i], jnp.nan, x) if is_float(x) else x for i, x in enumerate(leaves)
+        return jax.tree.unflatten(
+            structure,
+            [
+                jnp.where(self.bad[i], jnp.nan, x) if is_float(x) else x
+                for i, x in enumerate(leaves)
+            ],
         )
 
 
@@ -69,8 +73,12 @@ class Reduction:
         if self.compressor and shapes:
             state = self.compressor.init(list(shapes.values()), jax.random.key(self.seed))
             if self.error_feedback:
-                residual = structure.unflatten(
-                    jnp.zeros_like(shapes[i]) if i in shapes else None for i in range(len(leaves))
+                residual = jax.tree.unflatten(
+                    structure,
+                    [
+                        jnp.zeros_like(shapes[i]) if i in shapes else None
+                        for i in range(len(leaves))
+                    ],
                 )
         return ReductionState(jnp.zeros((), jnp.int32), state, PerDevice(residual))
 
@@ -121,7 +129,7 @@ class Reduction:
         means = [mean.astype(leaf.dtype) for mean, leaf in zip(means, leaves, strict=True)]
         means, total, bad, shared = as_replicated((means, total, bad, state.compressor), axes.names)
         state = ReductionState(state.step + 1, shared, state.residual)
-        return Reduced(*structure.unflatten(means), total, state, bad)  # type: ignore[call-arg]
+        return Reduced(*jax.tree.unflatten(structure, means), total, state, bad)  # type: ignore[call-arg]
 
     def _chosen(self, tree: PyTree) -> list[int]:
         plan = compression_plan(tree, self.compressor)
@@ -179,7 +187,7 @@ class Reduction:
         finite = ~bad.any()
         if self.error_feedback:
             # Chosen between in the stored shape, which lets XLA write it in place.
-            residual = state.residual.set(structure.unflatten(rest))
+            residual = state.residual.set(jax.tree.unflatten(structure, rest))
             state = state._replace(residual=select(finite, residual, state.residual))
         state = state._replace(compressor=select(finite, carried, state.compressor))
         return means + [x / wire.size for x in sums], bad > 0, state
@@ -197,6 +205,6 @@ def only(tree: PyTree, positions: list[int]) -> PyTree:
     """`tree` with all other leaves emptied: they keep their paths, and cost nothing to reduce."""
     leaves, structure = jax.tree.flatten(tree)
     kept = set(positions)
-    return structure.unflatten(
-        x if i in kept else jnp.zeros(0, x.dtype) for i, x in enumerate(leaves)
+    return jax.tree.unflatten(
+        structure, [x if i in kept else jnp.zeros(0, x.dtype) for i, x in enumerate(leaves)]
     )

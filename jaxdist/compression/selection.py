@@ -1,6 +1,7 @@
 """Finds the largest entries of an array without sorting it, as a mask of bits.
 
-For a large k, `lax.top_k` on a CPU takes many times a training step. Counting passes and bit masks vectorise.
+For a large k, `lax.top_k` on a CPU takes many times a training step.
+Counting passes and bit masks vectorise.
 """
 
 import math

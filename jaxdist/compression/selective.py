@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from jaxdist.collectives.wire import Leaves, Wire
-from jaxdist.compression.compressor import Compressor, On, Shapes
+from jaxdist.compression.compressor import Compressor, KeepsRest, On, Shapes
 
 
 @dataclasses.dataclass(frozen=True)
-class Selective(Compressor):
+class Selective(KeepsRest):
     """`compressor`, except where more should travel exactly.
 
     Args:
@@ -79,11 +79,6 @@ class Selective(Compressor):
 
     def init(self, shapes: Shapes, key: jax.Array) -> Any:
         return self.compressor.init(shapes, key)
-
-    def reduce(
-        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
-    ) -> tuple[Leaves, Leaves, Any]:
-        return self.compressor.reduce(leaves, state, key, wire)
 
     def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire

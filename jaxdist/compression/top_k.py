@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxdist.collectives.wire import Leaves, Wire
+from jaxdist.compression.block_winners import BlockWinners
 from jaxdist.compression.codec import Codec
 from jaxdist.compression.compressor import On
 from jaxdist.compression.selection import largest, positions
 from jaxdist.trees import PyTree
 
-_DEFAULT_RATIO = 0.1
+_TUNED_RATIO, _LARGEST_GROUP = 0.25, 32
 _SORTED_UP_TO = 4096
 _INSIDE: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -22,6 +24,8 @@ class TopK(Codec):
 
     Their positions travel as indices or as a bit mask, whichever is smaller. Every device receives
     every other's entries, so among many devices a leaf travels exactly where that is cheaper.
+
+    With neither argument it is `at_density(0.25)`.
     """
 
     ratio: float | None = None
@@ -41,8 +45,14 @@ class TopK(Codec):
         if self.k is not None:
             self._check_integer("k", 1)
 
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        codec = super() if self.ratio or self.k else at_density(_TUNED_RATIO)
+        return codec.reduce_keeping_rest(leaves, state, key, wire)
+
     def _kept(self, size: int) -> int:
-        return min(size, self.k or max(1, round((self.ratio or _DEFAULT_RATIO) * size)))
+        return min(size, self.k or max(1, round((self.ratio or _TUNED_RATIO) * size)))
 
     def encode(self, x: jax.Array, key: jax.Array) -> PyTree:
         x, k = x.ravel(), self._kept(x.size)
@@ -59,3 +69,11 @@ class TopK(Codec):
         indices = positions(where["mask"], values.size) if "mask" in where else where["indices"]
         dense = jnp.zeros(like.size, like.dtype).at[indices]
         return dense.set(values, unique_indices=True, **_INSIDE).reshape(like.shape)
+
+
+def at_density(ratio: float) -> Codec:
+    """The tuned top-k: one winner in every `1 / ratio` entries, if that is a small whole number."""
+    group = round(1 / ratio)
+    if 2 <= group <= _LARGEST_GROUP and abs(group * ratio - 1) < 0.02:
+        return BlockWinners(group, gain=True)
+    return TopK(ratio, gain=True)

@@ -23,7 +23,7 @@ class DiLoCo(Value):
         outer_optimizer: an optax optimizer whose gradient is minus the mean change. By default the
             mean change is applied as it is.
         start_step: this many steps of exact training come first.
-        fragments: the leaves are split into this many groups, whose turns are spread over the round.
+        fragments: the leaves are split into this many groups, which take turns in a round.
         gain: whether to restore exact training's step size (see `jaxdist.optim.gain`). By default
             only when neither `every` nor `outer_optimizer` is given.
     """

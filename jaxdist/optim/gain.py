@@ -3,8 +3,8 @@
 Adam and its kin take steps of a fixed size, whatever the gradient's. Exact training takes one such
 step, on the mean gradient. The mean of N replicas' own steps is shorter, by up to sqrt(N) where
 noise makes them disagree, as if the learning rate had been lowered. The gain undoes that: it is the
-size of a replica's step over the size of the mean step, estimated from a few entries. For SGD, whose
-mean step is the exact one, it is 1.
+size of a replica's step over the size of the mean step, estimated from a few entries. For SGD,
+whose mean step is the exact one, it is 1.
 """
 
 import jax

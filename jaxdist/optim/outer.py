@@ -38,7 +38,7 @@ class Turn(NamedTuple):
     step: jax.Array
     """How many steps were done when it was last staged."""
     waiting: jax.Array
-    """Whether `change` is yet to be merged. It stays here until then, so a resume sends it again."""
+    """Whether `change` is yet to be merged. It stays until then, for a resume to send again."""
     change: PerDevice | None
     sample: Any
     """The last mean change's sample, from which the gain follows; `None` without a gain."""

@@ -35,8 +35,12 @@ def update_sizes(
         shapes = [[int(min(length, largest)) for length in jnp.shape(leaf)] for leaf in leaves]
 
         def pattern(phase: float, size: Any) -> PyTree:
-            return structure.unflatten(
-                size * jnp.float32(_wave(phase * (i + 1), shape)) for i, shape in enumerate(shapes)
+            return jax.tree.unflatten(
+                structure,
+                [
+                    size * jnp.float32(_wave(phase * (i + 1), shape))
+                    for i, shape in enumerate(shapes)
+                ],
             )
 
         def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:

@@ -35,7 +35,7 @@ class Observed(NamedTuple):
 class ScheduledState(NamedTuple):
     """`count` is the updates applied, so a skipped step does not advance the schedule."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     inner: Any
 
 
@@ -146,4 +146,4 @@ class Scheduled:
         """The user's own part, which is what probes look at."""
         plain = dataclasses.replace(self, schedule=Schedule(None, {}, 0), grad_clip=None)
         update = functools.partial(plain.update, observed=None, knobs=Knobs(1.0, 1.0))  # type: ignore[arg-type]
-        return optax.GradientTransformationExtraArgs(plain.init, update)  # type: ignore[arg-type]
+        return optax.GradientTransformationExtraArgs(plain.init, update)

@@ -78,7 +78,7 @@ class Schedule:
                 return base * jnp.maximum(length - step, 0) / length
             case "cosine":
                 done = (
-                    step / option("t_max")
+                    step / self.options["t_max"]
                     if "t_max" in self.options
                     else jnp.minimum(step / length, 1)
                 )

@@ -48,7 +48,7 @@ class ValueAndGrad:
             states = [self.reduction.init(only(shards, group)) for group in _alike(specs)]
             return PerDevice(None, stacked=True).set(states)
 
-        in_specs = jax.tree.structure(params).unflatten(specs)
+        in_specs = jax.tree.unflatten(jax.tree.structure(params), specs)
         everywhere = P(self.mesh.axis_names)
         mapped = jax.shard_map(
             init, mesh=self.mesh, in_specs=(in_specs,), out_specs=everywhere, check_vma=False
@@ -79,7 +79,8 @@ class ValueAndGrad:
 
         def reduce(own: PyTree, reductions: PerDevice) -> tuple[jax.Array, PyTree, PerDevice]:
             loss, grads = jax.tree.map(lambda x: x[0], own)
-            means, states = {}, []
+            means: dict[int, jax.Array] = {}
+            states: list[Any] = []
             for group, before in zip(_alike(state.specs), reductions.get(), strict=True):
                 riders = () if states else loss
                 reduced = self.reduction(
@@ -91,7 +92,7 @@ class ValueAndGrad:
                 states.append(reduced.state)
             return (
                 loss,
-                structure.unflatten(means[i] for i in sorted(means)),
+                jax.tree.unflatten(structure, [means[i] for i in sorted(means)]),
                 reductions.set(states),
             )
 
@@ -104,12 +105,12 @@ class ValueAndGrad:
             check_vma=False,
         )
         everywhere = P(self.mesh.axis_names)
-        stacked = structure.unflatten(P(self.names, *spec) for spec in state.specs)
+        stacked = jax.tree.unflatten(structure, [P(self.names, *spec) for spec in state.specs])
         reduced = jax.shard_map(
             reduce,
             mesh=self.mesh,
             in_specs=((data, stacked), everywhere),
-            out_specs=(P(), structure.unflatten(state.specs), everywhere),
+            out_specs=(P(), jax.tree.unflatten(structure, state.specs), everywhere),
             check_vma=False,
         )
         loss, grads, reductions = jax.jit(lambda p, b, r: reduced(own(p, b), r))(

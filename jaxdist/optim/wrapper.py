@@ -80,9 +80,9 @@ def _refuse_summed(grads: PyTree, axes: Axes) -> None:
         if leaf.size and not wide <= varying_axes(leaf):
             raise ValueError(
                 f"The gradient of {path or 'the parameters'!r} is already summed over "
-                f"{sorted(wide - varying_axes(leaf))}, so a mean would be too large and compression "
-                f"would save nothing. Differentiate at jd.local(params, {axes.names}), and remove "
-                "any psum or pmean of the gradient."
+                f"{sorted(wide - varying_axes(leaf))}, so a mean would be too large and "
+                f"compression would save nothing. Differentiate at jd.local(params, {axes.names}), "
+                "and remove any psum or pmean of the gradient."
             )
 
 

@@ -14,7 +14,7 @@ from jaxdist.compression.reduction import Reduction, ReductionState
 from jaxdist.mesh import make_mesh
 from jaxdist.optim.diloco import DiLoCo
 from jaxdist.optim.on_update import every_step
-from jaxdist.optim.scheduled import Knobs, Scheduled
+from jaxdist.optim.scheduled import Scheduled
 from jaxdist.optim.schedules import Schedule
 from jaxdist.optim.sync import Rule
 from jaxdist.training import weights

@@ -9,7 +9,7 @@ from jaxdist.collectives.strategy import AllReduce, Strategy
 from jaxdist.compression.compressor import Compressor
 from jaxdist.compression.one_bit import OneBit
 from jaxdist.compression.reduction import Reduction
-from jaxdist.compression.top_k import TopK
+from jaxdist.compression.top_k import at_density
 from jaxdist.optim.diloco import DiLoCo
 from jaxdist.settings import Count, Fraction, Settings, value_of
 from jaxdist.training.soundness import refuse_unsound
@@ -41,7 +41,7 @@ class DistributedConfig(Settings):
     @classmethod
     def slow_link(cls, **changes: Any) -> Self:
         """The configuration that reaches exact training's quality soonest on a slow link."""
-        tuned = {
+        tuned: dict[str, Any] = {
             "sync_strategy": Hierarchical(),
             "gradient_compression": OneBit(),
             "local_steps": DiLoCo(),
@@ -67,7 +67,7 @@ class DistributedConfig(Settings):
     def compressor(self) -> Compressor | None:
         """`gradient_compression`, with `True` and `False` spelt out."""
         if self.gradient_compression is True:
-            return TopK(ratio=self.compression_ratio, gain=True)
+            return at_density(self.compression_ratio)
         return self.gradient_compression or None
 
     @property

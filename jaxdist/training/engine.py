@@ -108,7 +108,8 @@ class EveryStep:
     def step(
         self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, number: int
     ) -> tuple[State, Info, list[jax.Array]]:
-        return (*self.program(state, frozen, batch, knobs), [])
+        state, info = self.program(state, frozen, batch, knobs)
+        return state, info, []
 
     def flush(self, state: State) -> tuple[State, list[jax.Array]]:
         return state, []
@@ -122,9 +123,9 @@ class EveryStep:
 
         def mean_loss(state: State, frozen: PyTree, batch: Batch) -> jax.Array:
             means, weight = step.objective.value(step.inputs(state, frozen), batch)
-            weight = 1.0 if weight is None else weight
-            loss, weight = all_reduce((means.loss * weight, weight), AXES)
-            return loss / weight
+            share = 1.0 if weight is None else weight
+            loss, total = all_reduce((means.loss * share, share), AXES)
+            return loss / total
 
         # A shared optimizer stays outside shard_map, where XLA splits it as its state is sharded.
         inside = (

@@ -67,7 +67,8 @@ class Feed:
         elif train is not None:
             if stages and stages[-1][1] is None:
                 raise ValueError(
-                    "The curriculum's last stage never ends, so train would go unused: pass fit(None)."
+                    "The curriculum's last stage never ends, so train would go unused: "
+                    "pass fit(None)."
                 )
             stages.append((train, None))
         if not stages:
@@ -94,7 +95,7 @@ class Feed:
         return stages[0] if len(stages) == 1 else {f"stage {i}": s for i, s in enumerate(stages)}
 
     def upcoming(self, position: Position, step: int) -> tuple[Loaded, Position] | None:
-        """The batch at `position` after `step` steps, and the position after it; `None` at the end."""
+        """The batch at `position` after `step` steps, and the next position; `None` at the end."""
         if self._at != (position, step):
             self._batches, self._head = self._from(position, step), None
         if self._head is None:

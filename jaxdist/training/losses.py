@@ -16,18 +16,14 @@ from jaxdist.trees import PyTree, widen
 _INPUTS, _TARGETS = ("x", "inputs", "image"), ("y", "targets", "label", "labels")
 
 
-def make_loss(
-    apply_fn: Callable[..., jax.Array], mode: str = "regression"
-) -> Callable[..., Output]:
+def make_loss(apply_fn: Callable[..., Any], mode: str = "regression") -> Callable[..., Output]:
     """A loss for `jd.Trainer` from `apply_fn(params, inputs)`.
 
     `apply_fn` also gets `key=` if it has a parameter of that name, and the trainer's `frozen=`.
 
-    | `mode` | Batch | Loss | Metrics |
-    |---|---|---|---|
-    | `regression` | `(x, y)` or `{"x", "y"}` | mean squared error | `mae` |
-    | `classification` | the same; `y` holds class numbers or probabilities | cross-entropy | `accuracy` |
-    | `causal_lm` | `tokens`, or `{"tokens", "mask"}`, or `(x, y)` | next-token cross-entropy | `accuracy` |
+    - `regression`: mean squared error and `mae`, on `(x, y)` or `{"x", "y"}`.
+    - `classification`: cross-entropy and `accuracy`; `y` holds class numbers or probabilities.
+    - `causal_lm`: the same for each next token, on `tokens`, `{"tokens", "mask"}` or `(x, y)`.
 
     Negative class numbers and tokens whose mask is 0 are left out, and carry no weight.
     """

@@ -30,15 +30,19 @@ class NnxAdapter:
 
     def trainer(self, optimizer: Any, *arguments: Any, **options: Any) -> Trainer:
         """A `jd.Trainer` for the module. It takes the trainer's arguments from `optimizer` on."""
-        trees = {"model_state": self.model_state, "frozen": self.frozen, "eval_fn": self.eval_fn}
+        trees: dict[str, Any] = {
+            "model_state": self.model_state,
+            "frozen": self.frozen,
+            "eval_fn": self.eval_fn,
+        }
         return Trainer(self.loss_fn, self.params, optimizer, *arguments, **trees | options)
 
     def module(self, params: Trainer | PyTree, model_state: PyTree = None) -> Any:
         """A new module with a trainer's weights, or with those that `jd.load_weights` gave."""
         if isinstance(params, Trainer):
             params, model_state = params.params, params.model_state
-        weights = jax.tree.map(jax.numpy.asarray, (params, model_state))
-        return self._merge(*weights, self.frozen)
+        params, model_state = jax.tree.map(jax.numpy.asarray, (params, model_state))
+        return self._merge(params, model_state, self.frozen)
 
     def loss_fn(
         self,
@@ -58,7 +62,7 @@ class NnxAdapter:
         fresh = [
             jax.random.split(jax.random.fold_in(key, i), x.shape) for i, x in enumerate(leaves)
         ]
-        nnx.update(model, structure.unflatten(fresh))
+        nnx.update(model, jax.tree.unflatten(structure, fresh))
         output = self._call(model, batch, key)
         changed = nnx.to_pure_dict(nnx.state(model, *self._filters)[-1]) if model_state else None
         return Output(output.loss, output.weight, output.metrics, changed)
@@ -85,7 +89,7 @@ class NnxAdapter:
 
         params_like, streams, frozen_like, state_like = self._states
         states = [
-            jax.tree.structure(like).unflatten(jax.tree.leaves(values))
+            jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(values))
             for like, values in (
                 (params_like, params),
                 (streams, streams),

@@ -193,7 +193,7 @@ def _state_change(old: PyTree, new: PyTree) -> PyTree:
             f"{shapes[1].get(path)} in the loss's jd.Output(model_state=): they must match."
         )
     changes = map(change_between, jax.tree.leaves(old), map(jnp.asarray, jax.tree.leaves(new)))
-    return jax.tree.structure(old).unflatten(changes)
+    return jax.tree.unflatten(jax.tree.structure(old), changes)
 
 
 def _require_layers(function: Callable[[], Any], checkpoints: int) -> None:

@@ -22,7 +22,9 @@ def autocast(function: Callable[[], Any], dtype: DTypeLike) -> Any:
     Apply it outside `jax.grad`, so that it sees the backward pass, custom rules included.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(_evaluate(traced.jaxpr, traced.consts, [], dtype))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), _evaluate(traced.jaxpr, traced.consts, [], dtype)
+    )
 
 
 def _evaluate(jaxpr: Any, consts: Any, arguments: Any, dtype: DTypeLike) -> list[Any]:

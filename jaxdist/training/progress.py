@@ -44,7 +44,7 @@ class Progress:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, through JSON."""
-        nested = {
+        nested: dict[str, Any] = {
             "position": Position(*fields["position"]),
             "best": Best(**fields["best"]),
             "patience": Best(**fields["patience"]),

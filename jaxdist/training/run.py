@@ -83,7 +83,7 @@ class Run:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds a first Ctrl-C back until the end: a step consumes the state before it returns the next."""
+    """Holds a first Ctrl-C back: a step consumes the state before it returns the next."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -67,7 +67,7 @@ class Step:
     ) -> tuple[Exchanged, SyncState]:
         """The half that runs on each device and communicates over `axes`."""
         scale = state.loss_scale and state.loss_scale.scale
-        own, weight = self.objective.gradient(self.inputs(state, frozen), batch, scale)  # type: ignore[arg-type]
+        own, weight = self.objective.gradient(self.inputs(state, frozen), batch, scale)
         extra = {"knobs": knobs, "value": own.loss}
         riders = own._replace(grads=None)
         return self.sync.exchange(own.grads, state.params, state.sync, axes, extra, weight, riders)

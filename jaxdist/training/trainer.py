@@ -34,10 +34,10 @@ class Trainer:
 
     Args:
         loss_fn: `(params, batch, key) -> loss`, a scalar mean or a `jd.Output`, written as for one
-            device. `key` differs between devices, micro-batches and steps; evaluation passes `None`.
+            device. `key` is each device's, micro-batch's and step's own; evaluation passes `None`.
         optimizer: a ready optax optimizer, or a factory `learning_rate -> optimizer`.
         learning_rate: for a factory: a number or an optax schedule.
-        model_state: arrays that the loss gets as `model_state=` and returns changed in its `Output`.
+        model_state: arrays that the loss gets as `model_state=` and returns in its `Output`.
         frozen: arrays that the loss gets as `frozen=`, never differentiated or sent.
         eval_fn: replaces `loss_fn` in evaluation. It is required there with `model_state`.
         donate: free the caller's `params` instead of keeping a second copy.
@@ -84,7 +84,7 @@ class Trainer:
         self._feed: Feed | None = None
 
     def step(self, batch: PyTree) -> StepResult:
-        """Launches one step on a pytree of arrays with a row per example, and does not wait for it."""
+        """Launches one step on a pytree of arrays with a row per example. It does not wait."""
         loaded = self._loader.for_step(rows_of(batch))
         with uninterrupted():
             result = self._run.step(loaded)

@@ -38,7 +38,9 @@ def separate(tree: PyTree, *, floats_only: bool) -> tuple[PyTree, Static]:
         (is_float(x) if floats_only else hasattr(x, "dtype")) or (type(x) is float and not setting)
         for x, setting in zip(leaves, in_module, strict=True)
     ]
-    arrays = structure.unflatten(x if keep else None for x, keep in zip(leaves, kept, strict=True))
+    arrays = jax.tree.unflatten(
+        structure, [x if keep else None for x, keep in zip(leaves, kept, strict=True)]
+    )
     return arrays, Static(
         structure, [None if keep else x for x, keep in zip(leaves, kept, strict=True)]
     )
@@ -88,7 +90,7 @@ def to_devices(
         if donate and isinstance(leaf, jax.Array) and last_use[id(leaf)] == position:
             leaf.delete()
         placed.append(jax.make_array_from_callback(host.shape, everywhere, host.__getitem__))
-    return structure.unflatten(placed), digest.hexdigest()
+    return jax.tree.unflatten(structure, placed), digest.hexdigest()
 
 
 def copy_out(tree: PyTree) -> PyTree:
