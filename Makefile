@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-slow: $(VENV)/.dev system-packages
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,4 +8,4 @@ for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
 jd.simulate_devices(12)
 # These programs are tiny, so compiling is nearly all of the suite's time.
-jax.config.update("jax_optimization_level", "O1")
+jax.config.update("jax_disable_most_optimizations", True)

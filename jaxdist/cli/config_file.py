@@ -71,7 +71,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> dict[str, dict[str
 def _override(content: dict[str, Any], override: str) -> None:
     name, equals, text = override.partition("=")
     *parents, key = name.strip().lower().split(".")
-    if not (equals and parents):
+    if not equals:
         raise ValueError(
             f"Override {override!r}: write section.key=value, as in training.epochs=3."
         )

@@ -13,6 +13,7 @@ from jax import lax
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import Compressor, On, Shapes
+from jaxdist.compression.noise import hashed
 from jaxdist.trees import group_indices, split
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -106,11 +107,9 @@ def _on_alike(function: Callable[[jax.Array], jax.Array], stacks: Leaves) -> Lea
 
 
 def _noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-    """Uniform in [-1, 1), from an integer hash: `jax.random` compiles a loop for each shape."""
-    x = jnp.arange(math.prod(shape), dtype=jnp.uint32) + seed
-    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
-        x = (x ^ (x >> 15)) * jnp.uint32(multiplier)
-    return (lax.bitcast_convert_type(x, jnp.int32).astype(jnp.float32) * 2.0**-31).reshape(shape)
+    """Uniform in [-1, 1)."""
+    signed = lax.bitcast_convert_type(hashed(math.prod(shape), seed), jnp.int32)
+    return (signed.astype(jnp.float32) * 2.0**-31).reshape(shape)
 
 
 def _unit_rows(x: jax.Array) -> jax.Array:

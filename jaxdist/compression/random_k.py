@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxdist.compression.codec import Codec
 from jaxdist.compression.compressor import On
+from jaxdist.compression.noise import hashed
 from jaxdist.trees import PyTree
 
 
@@ -31,12 +32,13 @@ class RandomK(Codec):
         self._check_fraction("ratio")
 
     def _indices(self, size: int, key: jax.Array) -> jax.Array:
-        """Evenly spaced from a random start: all equally likely, without a permutation."""
+        """One from each of k stretches, from a random start: no permutation is needed."""
         k = max(1, round(self.ratio * size))
         gap, longer = divmod(size, k)
         slots = jnp.arange(k, dtype=jnp.uint32)
-        start = jax.random.randint(key, (), 0, size).astype(jnp.uint32)
-        indices = start + slots * gap + jnp.minimum(slots, longer)
+        start, seed = jax.random.bits(key, (2,), jnp.uint32)
+        stretches = start % size + slots * gap + jnp.minimum(slots, longer)
+        indices = stretches + (hashed(k, seed) >> 8) % gap
         return jnp.where(indices >= size, indices - size, indices)
 
     def encode(self, x: jax.Array, key: jax.Array) -> PyTree:

@@ -72,7 +72,7 @@ class TopK(Codec):
 
 
 def at_density(ratio: float) -> Codec:
-    """The tuned top-k: one winner in every `1 / ratio` entries, if that is a small whole number."""
+    """The tuned top-k: one winner in every `1 / ratio` entries, if that is small and whole."""
     group = round(1 / ratio)
     if 2 <= group <= _LARGEST_GROUP and abs(group * ratio - 1) < 0.02:
         return BlockWinners(group, gain=True)

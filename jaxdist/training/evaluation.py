@@ -13,17 +13,19 @@ from jaxdist.mesh import AXES
 from jaxdist.training.batches import Batch
 from jaxdist.training.engine import Compiler
 from jaxdist.training.objective import Inputs, Objective
+from jaxdist.values import check_keys
 
 
 class Evaluator:
     """Weighted means of a loss and its metrics over batches."""
 
-    def __init__(self, objective: Objective, compiler: Compiler) -> None:
+    def __init__(self, objective: Objective, compiler: Compiler, best_metric: str) -> None:
         def sums(inputs: Inputs, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
             means, weight = objective.value(inputs, batch)
             if weight is None:
                 weight = jnp.float32(len(jax.tree.leaves(batch.even)[0]))
             values = {"loss": means.loss, **means.metrics}
+            check_keys("best_metric", [best_metric], values)
             weighted = {name: jnp.where(weight == 0, 0, x * weight) for name, x in values.items()}
             return all_reduce((weight, weighted), AXES, op="sum")
 

@@ -10,7 +10,6 @@ from jaxdist.training.journal import StepResult
 from jaxdist.training.keeper import Keeper
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.run import Run, uninterrupted
-from jaxdist.values import check_keys
 
 logger = logging.getLogger("jaxdist")
 
@@ -96,7 +95,6 @@ class Loop:
             return False
         run, training, progress = self.run, self.training, self.run.progress
         results = self.validate()
-        check_keys("best_metric", [training.best_metric], results)
         value = results[training.best_metric]
         run.journal.catch_up()
         if run.journal.rows:

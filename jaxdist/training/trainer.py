@@ -76,7 +76,7 @@ class Trainer:
         self._evaluator = None
         if eval_fn or model_state is None:
             objective = dataclasses.replace(parts.objective, function=eval_fn or loss_fn)
-            self._evaluator = Evaluator(objective, parts.compiler)
+            self._evaluator = Evaluator(objective, parts.compiler, self.training.best_metric)
         self._run = parts.start(donate)
         self._keeper = (
             Keeper(self._run, self.training, parts.identity) if self.training.output_dir else None
