@@ -106,11 +106,11 @@ def residual(state, name):
     return np.asarray(held[name], float) if held and held[name] is not None else 0
 
 
-@pytest.mark.parametrize(("compressor", "strategy", "interface", "layout"), cases())
+@pytest.mark.parametrize(("compressor", "strategy", "interface", "layout"), list(cases()))
 def test_contract(compressor, strategy, interface, layout):
     first, step = stepper(compressor, strategy, interface, *layout)
     draw = functools.partial(gradients, layout[0])
-    for scale in (1e-30, 1e30, 1.0):
+    for scale in (1e-30, 1e35, 1.0):
         state = first
         for seed, size in enumerate([0, scale, scale, scale]):
             grads, before = draw(size, seed), state

@@ -5,6 +5,7 @@ import itertools
 import tracemalloc
 
 import grain
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import jaxdist as jd
 from jaxdist.training.shuffle import shuffled
+from jaxdist.training.sources import source_of
 from tests.helpers import (
     assert_close,
     counting_compiles,
@@ -243,6 +245,11 @@ def test_a_curriculum_changes_the_source_at_each_boundary_and_resumes(tmp_path):
         ({"batch_size": 4}, ([{"x": 1, "text": "a"}] * 4,), "'text'"),
         ({"batch_size": 4}, ("train.txt",), "Cannot read data from 'train.txt'"),
         ({"batch_size": 4}, (examples(8), iter([examples(8)])), "only once"),
+        (
+            {"batch_size": 4},
+            (examples(8), grain.MapDataset.source(EXAMPLES).repeat().batch(4)),
+            "never ends",
+        ),
         ({"batch_size": 4, "patience": 2}, (examples(8),), "patience=2.*val=None"),
         ({"batch_size": 4, "lr_scheduler": "plateau"}, (examples(8),), "plateau.*val=None"),
         (
@@ -258,3 +265,24 @@ def test_bad_data_is_refused_before_anything_compiles(settings, arguments, messa
     with counting_compiles() as compiles, pytest.raises(ValueError, match=message):
         trainer.fit(*arguments)
     assert not compiles
+
+
+def test_a_hooks_own_steps_lose_no_batch():
+    own = jd.every(
+        1, lambda trainer, result: result.step == 1 and trainer.step({"id": np.full(8, 100)})
+    )
+    history = recorder(epochs=1).fit(stream(0), hooks=[own])
+    assert sorted(itertools.chain(*seen(history))) == [*IDS, 100]
+
+
+def test_lists_of_rows_of_batches_and_of_two_columns():
+    def shapes(data):
+        source = source_of(data, 8, 0, shuffle=False, own_share=False)
+        return [
+            jax.tree.map(np.shape, rows.take(np.arange(rows.count)))
+            for rows, _ in source.read(0, 0)
+        ]
+
+    assert shapes([np.zeros(8)] * 10) == [(8, 8), (2, 8)]
+    assert shapes([{"x": np.zeros((8, 3))}] * 2) == [{"x": (8, 3)}] * 2
+    assert shapes([np.zeros((9, 3))] * 2) == [[(8, 3)] * 2, [(1, 3)] * 2]

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist.checkpoint.identity import differences, probe
 from tests.helpers import (
     assert_close,
     assert_same,
@@ -20,6 +21,7 @@ from tests.helpers import (
     examples,
     loss,
     mlp,
+    predict,
     snapshot,
     trainer_for,
 )
@@ -190,7 +192,9 @@ def finished(tmp_path_factory):
             {"optimizer": optax.adamw(optax.piecewise_constant_schedule(1e-2, {5000: 0.1}))},
             "optimizer",
         ),
-        ({"data": examples(56, 1)}, "data.content"),
+        ({"data": batches(8, 8)}, "positions was 'in examples'"),
+        ({"tags": {"heads": 4}}, "tags.heads was None"),
+        ({"data": examples(56, 1)}, "data.training.content"),
     ],
 )
 def test_another_run_is_refused_and_nothing_is_overwritten(finished, change, message):
@@ -318,3 +322,40 @@ def test_a_later_format_is_refused(finished, monkeypatch):
     monkeypatch.setattr("jaxdist.checkpoint.store.FORMAT_VERSION", 0)
     with pytest.raises(ValueError, match="format version 1"):
         jd.load_weights(finished)
+
+
+def test_a_strangers_run_json_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text("[1]")
+    with pytest.raises(ValueError, match="belongs to something else"):
+        trainer_for(batch_size=8, output_dir=tmp_path).fit(DATA)
+    assert (tmp_path / "run.json").read_text() == "[1]"
+
+
+def test_other_validation_data_needs_force_and_starts_the_best_afresh(tmp_path):
+    def fit(epochs, val, **options):
+        return trainer_for(batch_size=56, devices=2, epochs=epochs, output_dir=tmp_path).fit(
+            DATA, val, **options
+        )
+
+    fit(1, DATA)
+    harder = DATA | {"y": -9 * np.asarray(predict(mlp(), DATA["x"]))}
+    with pytest.raises(ValueError, match=r"data\.validation"):
+        fit(2, harder)
+    fit(2, harder, resume="force")
+    assert_same(jd.load_weights(tmp_path, "best"), jd.load_weights(tmp_path, 2))
+
+
+def test_weights_that_the_optimizer_made_nan_are_never_saved(tmp_path):
+    optimizer = optax.scale_by_schedule(lambda count: jax.numpy.where(count < 1, -0.1, np.nan))
+    settings = {"batch_size": 56, "max_checkpoints": 1, "output_dir": tmp_path}
+    with pytest.raises(jd.NonFiniteError, match="'b1' holds NaN at step 2"):
+        trainer_for(optimizer=optimizer, **settings).fit(DATA)
+    assert np.isfinite(jd.load_weights(tmp_path, 1)[0]["b1"]).all()
+
+
+def test_the_rate_of_an_accumulating_optimizer_is_noticed():
+    slow, fast = (
+        probe(optax.MultiSteps(optax.sgd(r), 16).gradient_transformation(), mlp())
+        for r in (0.1, 0.2)
+    )
+    assert list(differences(slow, fast))

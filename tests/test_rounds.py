@@ -193,3 +193,25 @@ def test_what_compression_left_out_stays_in_the_replica():
     assert_close(own, on_one_device(loss, mlp(), optax.sgd(0.1), batches(3))[0])
     assert np.count_nonzero(trainer.params["w1"] != mlp()["w1"]) <= 9
     assert_same(snapshot(forgetful).rounds.own.value.params["w1"][0], forgetful.params["w1"])
+
+
+def test_an_empty_replica_keeps_its_schedule_with_the_others():
+    settings = {
+        "optimizer": optax.sgd,
+        "learning_rate": 0.1,
+        "lr_scheduler": "linear",
+        "batch_size": 8,
+        "epochs": 2,
+    }
+    history = trainer_for(local_steps=jd.DiLoCo(2), devices=2, **settings).fit(examples(9))
+    assert [row["learning_rate"] for row in history] == pytest.approx([0.1, 0.075, 0.05, 0.025])
+
+
+def test_patience_waits_for_a_sync_and_the_closing_one_does_not_replace_the_best(tmp_path):
+    def function(params, batch, key):  # validation is best where the first sync lands
+        return (params + 4) ** 2 if key is None else params + 0 * batch.sum()
+
+    settings = {"local_steps": jd.DiLoCo(4), "patience": 2, "eval_interval": 1, "devices": 2}
+    trainer = trainer_for(function, optax.sgd(1.0), np.float32(0), output_dir=tmp_path, **settings)
+    assert len(trainer.fit(iter([np.zeros(2)] * 6), np.zeros(2))) == 6
+    assert (jd.load_weights(tmp_path, "best")[0], trainer.params) == (-4, -6)

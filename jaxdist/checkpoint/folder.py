@@ -67,15 +67,18 @@ class RunFolder:
         """The identity of the run that has results here, if one has."""
         if latest := self.latest():
             return Checkpoint(latest).record["identity"]
-        if not self._history.exists() or not self._history.stat().st_size:
+        described = self.path / "run.json"
+        has_rows = self._history.exists() and self._history.stat().st_size
+        if not (has_rows or described.exists()):
             return None
         try:
-            return json.loads((self.path / "run.json").read_bytes())["identity"]
-        except (OSError, ValueError, KeyError):
+            identity = json.loads(described.read_bytes())["identity"]
+        except (OSError, ValueError, KeyError, TypeError):
             raise ValueError(
-                f"{self._history} belongs to something else, as no run.json describes it: choose "
-                "another output_dir."
+                f"{described if described.exists() else self._history} belongs to something else, "
+                "not to a jaxdist run: choose another output_dir."
             ) from None
+        return identity if has_rows else None
 
     def claim(self, identity: dict[str, Any]) -> None:
         """Marks the folder as this run's, and checks that all processes see it."""
@@ -115,13 +118,15 @@ class RunFolder:
         """Makes the next `write_history` write every row."""
         self._bytes_written = -1
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Deletes all but the last revision of the newest `keep` steps (0 is all) and of `best`."""
+    def prune(self, keep: int, best: str | None) -> None:
+        """Deletes all but the last revision of the newest `keep` steps (0 is all), and `best`."""
         if self._writer:
             newest = dict(self.checkpoints())
-            kept = {*list(newest.values())[-keep:], newest.get(best)}  # type: ignore[arg-type]
+            kept = {best, *(path.name for path in list(newest.values())[-keep:])}
             for _, path in self.checkpoints():
-                if path not in kept:  # renamed first, so that a half-deleted one is never loaded
+                if (
+                    path.name not in kept
+                ):  # renamed first, so that a half-deleted one is never loaded
                     shutil.rmtree(path.rename(path.with_name(path.name + ".deleting")))
         from_everyone(0)
 

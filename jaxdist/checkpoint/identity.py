@@ -12,6 +12,7 @@ from jaxdist.trees import PyTree, named_leaves, shape_of
 _COUNTS = (0, 1, 2, 10, 30, 100, 300, 1000, 3000, 10**4, 3 * 10**4, 10**5, 10**6)
 # Sizes of (gradient, parameters): plain; where eps and weight decay show; where clipping does.
 _REGIMES = ((1.0, 1.0), (1e-8, 1.0), (1e-2, 1e4), (1e4, 1.0), (1.0, 1.0))
+_MORE_STEPS = 123  # for an optimizer that accumulates, and updates only now and then
 
 
 def describe_tree(tree: PyTree) -> dict[str, str]:
@@ -21,8 +22,10 @@ def describe_tree(tree: PyTree) -> dict[str, str]:
 
 def probe(optimizer: optax.GradientTransformation, params: PyTree) -> dict[str, Any]:
     """What `optimizer` does early and late in a run, which a JAX upgrade does not change."""
-    sizes = update_sizes(optimizer, params, _COUNTS, [_REGIMES] * len(_COUNTS))
-    return {"responses": np.nan_to_num(np.asarray(sizes, float), posinf=0).ravel().tolist()}
+    steps = [*_REGIMES, *[_REGIMES[0]] * _MORE_STEPS]
+    sizes = np.asarray(update_sizes(optimizer, params, _COUNTS, [steps] * len(_COUNTS)), float)
+    responses = np.column_stack([sizes[:, : len(_REGIMES)], sizes[:, len(_REGIMES) :].sum(1)])
+    return {"responses": np.nan_to_num(responses, posinf=0).ravel().tolist()}
 
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
@@ -36,7 +39,7 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
     elif old.get("type") != new.get("type"):
         yield f"{name} was {_show(old)} and is now {_show(new)}"
     else:
-        every = name in ("model", "model_state", "training.scheduler_params")
+        every = name in ("model", "model_state", "tags", "training.scheduler_params")
         for key in {**old, **new} if every else [key for key in old if key in new]:
             yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
 

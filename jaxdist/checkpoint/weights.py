@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdist.checkpoint.folder import list_checkpoints
 from jaxdist.checkpoint.store import Checkpoint
-from jaxdist.trees import PyTree, named_leaves, path_name
+from jaxdist.trees import PyTree, is_float, named_leaves, path_name
 
 
 def outline(tree: PyTree, names: Iterator[str]) -> Any:
@@ -62,15 +62,15 @@ def load_weights(
     saved = dict(list_checkpoints(Path(folder).expanduser().resolve()))
     if not saved:
         raise ValueError(f"{folder} holds no checkpoint: pass the output_dir of a run.")
-    checkpoint = Checkpoint(saved[max(saved)])
-    best = checkpoint.record["progress"]["best"]["step"]
-    number = {"latest": max(saved), "best": max(saved) if best is None else best}.get(step, step)  # type: ignore[arg-type]
-    if number not in saved:
+    latest = saved[max(saved)]
+    best = Checkpoint(latest).record["progress"]["best"]["checkpoint"]
+    choices: dict[Any, Path] = {"best": latest.with_name(best or latest.name), "latest": latest}
+    if step not in choices | saved:
         raise ValueError(
-            f"step={step!r} is not saved in {folder}: "
-            f"pass 'best', 'latest' or one of {list(saved)}."
+            f"step={step!r} is not saved in {folder}: pass 'best', 'latest' or one of "
+            f"{list(saved)}."
         )
-    checkpoint = Checkpoint(saved[number])
+    checkpoint = Checkpoint((choices | saved)[step])
     outlines = checkpoint.record["outlines"]
     if ema and outlines["ema"] is None:
         raise ValueError(f"ema=True, but the run in {folder} had no ema_decay.")
@@ -82,9 +82,11 @@ def load_weights(
     params, model_state = jax.tree.map(arrays.__getitem__, names)
     if like is not None:
         by_path = dict(named_leaves(params))
-        if missing := set(by_path) - {path for path, _ in named_leaves(like)}:
+        wanted = {name: x.shape for name, x in named_leaves(like) if is_float(x)}
+        held = {name: x.shape for name, x in by_path.items() if x.ndim or name in wanted}
+        for name in sorted(name for name, _ in wanted.items() ^ held.items()):
             raise ValueError(
-                f"like has no leaf {min(missing)!r}, which the run in {folder} trained."
+                f"{name!r} has shape {wanted.get(name)} in like, and {held.get(name)} in {folder}."
             )
         params = jax.tree.map_with_path(lambda path, x: by_path.get(path_name(path), x), like)
     return params, model_state

@@ -27,6 +27,12 @@ _OPTIMIZER_KEYS = {
 }
 
 
+def option_types(kind: Any) -> dict[str, Any]:
+    """The options of a built-in model, each with what it accepts."""
+    types: dict[Any, Any] = {int: Count, float: _BELOW_ONE, Sequence[int]: tuple[Count, ...]}
+    return {f.name: types[f.type] for f in dataclasses.fields(kind) if f.type in types}
+
+
 def model_options(section: dict[str, Any], mode: str) -> tuple[Any, dict[str, Any]]:
     """The model's class and its checked options."""
     options = dict(section)
@@ -38,8 +44,7 @@ def model_options(section: dict[str, Any], mode: str) -> tuple[Any, dict[str, An
             "is for causal_lm, and the others for regression and classification."
         )
     kind = _MODELS[name]
-    types: dict[Any, Any] = {int: Count, float: _BELOW_ONE, Sequence[int]: tuple[Count, ...]}
-    fields = {f.name: types[f.type] for f in dataclasses.fields(kind) if f.type in types}
+    fields = option_types(kind)
     check_keys(f"key of model {name}", options, fields)
     return kind, {
         key: validate(f"model.{key}", value, fields[key]) for key, value in options.items()

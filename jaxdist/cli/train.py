@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxdist as jd
 from jaxdist.cli import datasets
-from jaxdist.cli.builders import build_model, build_optimizer, model_options
+from jaxdist.cli.builders import build_model, build_optimizer, model_options, option_types
 from jaxdist.cli.config_file import read_config
 from jaxdist.cli.models import Transformer
 from jaxdist.settings import validate
@@ -65,6 +65,7 @@ def run_training(path: Path, overrides: Sequence[str], resume: Resume) -> str:
         training,
         learning_rate=rate,
         donate=True,
+        tags={f"model.{name}": getattr(model, name) for name in option_types(kind)},
     )
     last = trainer.fit(train, val, resume=resume)[-1]
     return _summary(last, trainer.get_training_stats(), training.output_dir)

@@ -156,8 +156,11 @@ class Reduction:
                     f"gradient needs {[x.shape for x in inputs]}: call init on these parameters."
                 )
             inputs = [x + residual for x, residual in zip(inputs, old, strict=True)]
-        # A sum is the cheapest pass that notices a NaN or an Inf.
-        others = [*others, jnp.stack([~jnp.isfinite(x.sum()) for x in inputs]).astype(jnp.float32)]
+        # A sum is the cheapest pass that notices a NaN or an Inf; scaled, it cannot overflow.
+        others = [
+            *others,
+            jnp.stack([~jnp.isfinite((x * 2.0**-40).sum()) for x in inputs]).astype(jnp.float32),
+        ]
 
         inner, outer = (None, wire.axes) if per_node else self.strategy.split(wire.axes)
         if inner is not None and not compressor.linear:

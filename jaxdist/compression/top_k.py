@@ -48,8 +48,9 @@ class TopK(Codec):
     def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
-        codec = super() if self.ratio or self.k else at_density(_TUNED_RATIO)
-        return codec.reduce_keeping_rest(leaves, state, key, wire)
+        if self.ratio or self.k:
+            return super().reduce_keeping_rest(leaves, state, key, wire)
+        return at_density(_TUNED_RATIO).reduce_keeping_rest(leaves, state, key, wire)
 
     def _kept(self, size: int) -> int:
         return min(size, self.k or max(1, round((self.ratio or _TUNED_RATIO) * size)))

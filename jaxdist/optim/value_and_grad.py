@@ -1,6 +1,7 @@
 """Compressed gradients for a plain `jit` step whose mesh also shards the model."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -66,6 +67,13 @@ class ValueAndGrad:
                     f"The batch's {path or 'array'} has shape {leaf.shape}: its first axis must "
                     f"divide by the {size} devices along {self.names}."
                 )
+        return self._program(params, state, batch)
+
+    @functools.cached_property
+    def _program(self) -> Callable[..., Any]:
+        return jax.jit(self._run)
+
+    def _run(self, params: PyTree, state: GradientState, batch: PyTree) -> Any:
         structure, data = jax.tree.structure(params), P(self.names)
         if any(
             dict(zip(self.mesh.axis_names, self.mesh.axis_types, strict=True))[name]
@@ -113,9 +121,7 @@ class ValueAndGrad:
             out_specs=(P(), jax.tree.unflatten(structure, state.specs), everywhere),
             check_vma=False,
         )
-        loss, grads, reductions = jax.jit(lambda p, b, r: reduced(own(p, b), r))(
-            params, batch, state.reductions
-        )
+        loss, grads, reductions = reduced(own(params, batch), state.reductions)
         return loss, grads, GradientState(reductions, state.specs)
 
     def _over_data(self, x: jax.Array) -> jax.Array:

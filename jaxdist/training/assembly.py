@@ -163,7 +163,7 @@ class Assembly:
             Rule(optimizer.init, optimizer.observe, optimizer.update, optimizer.unscheduled()),
             Reduction() if apart else reduction,
         )
-        step = Step(self.objective, sync, training.seed, training.ema_decay)
+        step = Step(self.objective, sync, training.seed, training.ema_decay, bool(apart))
         if not apart:
             return EveryStep(step, self.compiler, self._like, config.shard_optimizer_state)
         diloco = config.local_steps or DiLoCo(every=1, gain=True)

@@ -73,65 +73,67 @@ class Feed:
             stages.append((train, None))
         if not stages:
             raise ValueError("fit needs training data, or a curriculum.")
-        self._sources = [open_source(data) for data, _ in stages]
+        self.sources = [open_source(data) for data, _ in stages]
         self._ends = [end for _, end in stages]
         self._batches: Iterator[tuple[Loaded, Position]] = iter(())
         self._head: tuple[Loaded, Position] | None = None
-        self._at: tuple[Position, int] | None = None
+        self._at: Position | None = None
+        self._step = 0
 
     @property
     def length(self) -> int | None:
         """The run's steps, if that can be known."""
         if known := self._training.max_steps or self._ends[-1]:
             return known
-        start, batches = [0, *self._ends][-2] or 0, self._sources[-1].batches
+        start, batches = [0, *self._ends][-2] or 0, self.sources[-1].batches
         return batches and start + self._training.epochs * batches
-
-    def identity(self) -> dict[str, Any]:
-        """What can be known of the data, to recognise it at a resume and in other processes."""
-        stages = [source.identity() for source in self._sources]
-        if not self._same_data:
-            stages = [{k: v for k, v in stage.items() if k != "content"} for stage in stages]
-        return stages[0] if len(stages) == 1 else {f"stage {i}": s for i, s in enumerate(stages)}
 
     def upcoming(self, position: Position, step: int) -> tuple[Loaded, Position] | None:
         """The batch at `position` after `step` steps, and the next position; `None` at the end."""
-        if self._at != (position, step):
-            self._batches, self._head = self._from(position, step), None
+        self._step = step  # a hook may have taken steps of its own
+        if self.is_end(position, step):
+            return None
+        if self._at != position:
+            self._batches, self._head = self._from(position), None
         if self._head is None:
             self._at = None  # a loader that raises ends the generator, which must then start anew
             self._head = next(self._batches, None)
-            self._at = position, step
+            self._at = position
         return self._head
+
+    def is_end(self, position: Position, step: int) -> bool:
+        """Whether the run is over at `position`, after `step` steps."""
+        if limit := self._training.max_steps or self._ends[-1]:
+            return step >= limit
+        return position.stage == len(self.sources) - 1 and position.epoch >= self._training.epochs
 
     def advance(self) -> None:
         """Marks the upcoming batch as used."""
-        assert self._head and self._at
-        self._at, self._head = (self._head[1], self._at[1] + 1), None
+        assert self._head
+        self._at, self._head = self._head[1], None
 
-    def _from(self, position: Position, step: int) -> Iterator[tuple[Loaded, Position]]:
-        last = len(self._sources) - 1
+    def _from(self, position: Position) -> Iterator[tuple[Loaded, Position]]:
+        last = len(self.sources) - 1
         limit = self._training.max_steps or self._ends[-1] or math.inf
         stage, epoch, offset = position
-        while step < limit:
+        while not self.is_end(Position(stage, epoch), self._step):
             end = min(limit, self._ends[stage] or limit) if stage < last else limit
-            if step >= end:
+            if self._step >= end:
                 stage, epoch, offset = stage + 1, 0, 0
                 continue
-            if end == math.inf and epoch >= self._training.epochs:
-                return
             batches = read_pass(
-                self._sources[stage], epoch, offset, self._load, compare=self._same_data
+                self.sources[stage], epoch, offset, self._load, compare=self._same_data
             )
             head = next(batches, None)
             if head is None and not offset:
                 if not epoch:
                     raise ValueError("The training data is empty: it gave no batch.")
-                logger.warning("The data ran out after step %d, and cannot be read again.", step)
+                logger.warning(
+                    "The data ran out after step %d, and cannot be read again.", self._step
+                )
                 return
-            while head and step < end:
+            while head and self._step < end:
                 (loaded, offset), head = head, next(batches, None)
-                step += 1
                 yield loaded, Position(stage, epoch, offset) if head else Position(stage, epoch + 1)
             epoch, offset = epoch + 1, 0
 

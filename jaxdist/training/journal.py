@@ -124,15 +124,15 @@ class Journal:
         if sent and self.rows:
             self.rows[-1].update(seconds=self.totals.seconds, wire_bytes=self.totals.wire_bytes)
 
-    def raise_if_failing(self) -> None:
-        """Raises once a replica has failed too many steps in a row."""
-        if np.max(self._failures) >= _MOST_FAILURES:
-            self._failures = 0
-            raise NonFiniteError(
-                f"{_MOST_FAILURES} steps in a row were skipped, up to step {self.totals.steps}: "
-                f"{self._culprit} was not finite. The weights are those from before them. Check "
-                "the data and the loss, or lower the learning rate."
-            )
+    def failure(self) -> str | None:
+        """What went wrong, once a replica has failed too many steps in a row."""
+        if np.max(self._failures) < _MOST_FAILURES:
+            return None
+        self._failures = 0
+        return (
+            f"{_MOST_FAILURES} steps in a row were skipped, up to step {self.totals.steps}: "
+            f"{self._culprit} was not finite."
+        )
 
     def _count(self, counts: Sequence[Any]) -> None:
         self.totals.payload_bytes += sum(count.payload for count in counts)

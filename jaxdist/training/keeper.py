@@ -18,7 +18,7 @@ from jaxdist.checkpoint.identity import differences
 from jaxdist.checkpoint.weights import outline
 from jaxdist.monitor.stats import Totals
 from jaxdist.training.params import TrainingParams
-from jaxdist.training.progress import Best, Progress
+from jaxdist.training.progress import Progress
 from jaxdist.training.run import Run, uninterrupted
 
 logger = logging.getLogger("jaxdist")
@@ -74,6 +74,10 @@ class Keeper:
             run.journal.catch_up()
             if self._base and self._saved_changes == run.changes:
                 return self._base
+            run.refuse_nan_weights()
+            path, best = folder.next_path(run.progress.step), run.progress.best
+            if best.step == run.progress.step and best.checkpoint is None:
+                best = dataclasses.replace(best, checkpoint=path.name)
             folder.write_history(run.journal.rows, durably=True)
             if run.frozen is not None:
                 frozen = folder.path / "frozen" / self._describe()["frozen"]
@@ -82,7 +86,7 @@ class Keeper:
             arrays, per_device = saved_state.to_arrays(run.state)
             record = {
                 "identity": self._identity(),
-                "progress": dataclasses.asdict(run.progress),
+                "progress": dataclasses.asdict(dataclasses.replace(run.progress, best=best)),
                 "totals": dataclasses.asdict(run.journal.totals),
                 "mesh": list(run.mesh.devices.shape),
                 "per_device": per_device,
@@ -94,10 +98,9 @@ class Keeper:
                     for part in ("params", "model_state", "ema")
                 },
             }
-            path = folder.next_path(run.progress.step)
             store.save(path, arrays, json.loads(json.dumps(record)))
-            self._base, self._saved_changes = path, run.changes
-            folder.prune(self._keep, run.progress.best.step)
+            self._base, self._saved_changes, run.progress.best = path, run.changes, best
+            folder.prune(self._keep, best.checkpoint)
         return path
 
     def log(self) -> None:
@@ -117,7 +120,9 @@ class Keeper:
         new = self._identity() | ({} if data is None else {"data": data})
         changes = list(differences(old, new)) if old else []
         ours = latest is not None and latest == self._base
-        if changes and resume != "force" and not (ours and resume is None):
+        if ours:  # its settings were accepted when it was restored
+            changes = list(differences({"data": self._data}, {"data": new["data"]}))
+        if changes and resume != "force":
             listed = "; ".join(changes[:8]) + ("; and more" if len(changes) > 8 else "")
             raise ValueError(
                 f"{folder.path} holds another run: {listed}. Choose another output_dir, or pass "
@@ -132,9 +137,7 @@ class Keeper:
                     f"{own}, did not come from. Call restore() first, or choose another output_dir."
                 )
             self._load(checkpoint, changes)
-        if any(change.startswith("data") for change in changes):
-            position = self._run.progress.position
-            self._run.progress.position = position._replace(offset=0)
+        self._run.progress.forget(changes)
         self._data = data if data is not None else self._data or (old or {}).get("data", {})
         if not reload:
             folder.claim(self._identity())
@@ -149,7 +152,9 @@ class Keeper:
             saved_state.restore,
             checkpoint,
             per_device=record["per_device"],
-            same_mesh=record["mesh"] == list(run.mesh.devices.shape),
+            # Under another config, replicas that were apart may have to be in step.
+            same_mesh=record["mesh"] == list(run.mesh.devices.shape)
+            and not any(change.startswith("config") for change in changes),
         )
         progress = Progress.from_dict(record["progress"])
         rows = (
@@ -166,8 +171,6 @@ class Keeper:
                     f"{checkpoint.path} has no {missing[0]!r}, which this optimizer needs. Choose "
                     "another output_dir."
                 )
-            if any(change.startswith("training.best_") for change in changes):
-                progress.best, progress.patience, progress.evaluated = Best(), Best(), None
             run.state, run.progress = state, progress
             run.engine.adopt(state)
             run.journal.resume(

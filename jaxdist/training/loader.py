@@ -43,11 +43,14 @@ class Loader:
         if size is None and is_indexed(data) and not isinstance(data, list):
             size = self._usual or _EVALUATION_ROWS * self._devices
         source = self._open(data, size, shuffle=False)
-        if source.countable:
-            if source.batches is None:
-                raise ValueError("The evaluation data never ends: take repeat() off it.")
-            require_same({SAME_DATA: source.identity()["examples"]})
+        if source.endless:
+            raise ValueError("The evaluation data never ends: take repeat() off it.")
+        require_same({SAME_DATA: self.identity(source)})
         return source
+
+    def identity(self, source: Source) -> dict[str, Any]:
+        """What all processes know of a source: of different shares, not the content."""
+        return {k: v for k, v in source.identity().items() if self.same_data or k != "content"}
 
     def load(self, rows: Rows) -> Loaded:
         """A batch of any size."""

@@ -39,7 +39,7 @@ class Loop:
         while self._step():
             pass
         run.journal.catch_up()
-        run.journal.raise_if_failing()
+        run.raise_if_failing()
         if run.flush() or run.progress.evaluated != run.progress.step:
             self._evaluate(patience=False, plateau=False)
         self._save()
@@ -69,21 +69,23 @@ class Loop:
 
     def _step(self) -> bool:
         run, training, before = self.run, self.training, self.run.progress.position
-        # An interrupt waits for the step's evaluation too, which patience and plateau count.
+        # An interrupt waits for the step's evaluation and hooks too, which would not come again.
         with uninterrupted():
             if not self._upcoming():
                 return False
             loaded, after = self.feed.upcoming(before, run.progress.step)  # type: ignore[misc]
             result = run.step(loaded, after)
             self.feed.advance()
+            if self.feed.is_end(after, result.step):  # so that the last evaluation sees all of it
+                run.flush()
             save = not after.offset and after.epoch % training.save_interval == 0
             if not result.step % training.eval_interval if training.eval_interval else save:
                 save |= self._evaluate(patience=True, plateau=True)
             if save:
                 self._save()
-        run.journal.raise_if_failing()
-        for hook in self.hooks:
-            hook(result)
+            run.raise_if_failing()
+            for hook in self.hooks:
+                hook(result)
         if self.keeper:
             self.keeper.log()
         self.display.show(run.journal.rows)
@@ -99,16 +101,19 @@ class Loop:
         run.journal.catch_up()
         if run.journal.rows:
             run.journal.rows[-1]["validation"] = results
+        payload = run.journal.totals.payload_bytes
+        if payload == progress.evaluated_payload:  # in mid-round there is nothing new to judge
+            patience = plateau = False
         progress.best = progress.best.after(progress.step, value, training.best_mode)
         if patience:
             progress.patience = progress.patience.after(progress.step, value, training.best_mode)
         if plateau and training.lr_scheduler == "plateau":
             options = {"mode": training.best_mode, **(training.scheduler_params or {})}
             progress.plateau = progress.plateau.after(value, options, self.base_rate)
-        progress.evaluated = progress.step
+        progress.evaluated, progress.evaluated_payload = progress.step, payload
         run.changes += 1
         self.display.evaluated(progress.step, training.best_metric, value)
-        return progress.best.step == progress.step
+        return progress.best.step == progress.step and progress.best.checkpoint is None
 
     def _save(self) -> None:
         if self.keeper:

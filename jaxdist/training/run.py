@@ -15,7 +15,7 @@ from jaxdist.optim.scheduled import Knobs
 from jaxdist.optim.schedules import Schedule
 from jaxdist.training.engine import Engine
 from jaxdist.training.feed import Loaded, Position
-from jaxdist.training.journal import Journal, StepResult
+from jaxdist.training.journal import Journal, NonFiniteError, StepResult
 from jaxdist.training.progress import Progress
 from jaxdist.training.step import State
 from jaxdist.trees import PyTree, named_leaves
@@ -57,6 +57,24 @@ class Run:
             self.journal.add_bytes(sent)
             self.changes += bool(sent)
         return bool(sent)
+
+    def raise_if_failing(self) -> None:
+        """Stops a run whose steps keep being skipped."""
+        if failure := self.journal.failure():
+            self.refuse_nan_weights()
+            raise NonFiniteError(
+                f"{failure} Check the data and the loss, or lower the learning rate."
+            )
+
+    def refuse_nan_weights(self) -> None:
+        """The finite check sees gradients. An optimizer can still turn a finite one into NaN."""
+        for path, leaf in named_leaves(self.state.params):
+            if np.isnan(np.array(leaf.addressable_data(0))).any():
+                raise NonFiniteError(
+                    f"Parameter {path!r} holds NaN at step {self.progress.step}, although no bad "
+                    "gradient was applied: check the optimizer and the starting weights. No "
+                    "checkpoint holds these weights."
+                )
 
     def _current_knobs(self) -> Knobs:
         values = self.progress.length, self.progress.plateau.scale

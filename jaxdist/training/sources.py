@@ -15,6 +15,8 @@ from jaxdist.training.batches import Rows, as_array, columns_of, is_field, rows_
 from jaxdist.training.shuffle import derive_seed, shuffled
 from jaxdist.trees import PyTree, named_leaves, path_name
 
+_ENDLESS = 2**48  # grain's repeat() has a length near 2**63, less what batching divides it by
+
 Offset = Any
 """A place in one pass over the data, as plain data. A pass starts at 0."""
 
@@ -24,6 +26,7 @@ class Source(abc.ABC):
 
     batches: int | None = None
     """How many batches a pass has, if that is known."""
+    endless = False
     countable = False
     """Whether every process can work out each batch's size without reading it."""
 
@@ -33,7 +36,7 @@ class Source(abc.ABC):
 
     def identity(self) -> dict[str, Any]:
         """What is known of the data without reading it through."""
-        return {}
+        return {"positions": "in batches"}
 
 
 class Indexed(Source):
@@ -50,7 +53,7 @@ class Indexed(Source):
             raise ValueError("The data is empty: it has no examples.")
         if batch_size is None:
             raise ValueError("Data made of examples needs TrainingParams(batch_size=...).")
-        endless = self._count == sys.maxsize  # grain's repeat(), whose order is the user's
+        endless = self.endless = self._count >= _ENDLESS  # its order is then the user's
         self._size, self._seed = batch_size, None if endless else seed
         self.batches = None if endless else -(-self._count // batch_size)
 
@@ -67,9 +70,9 @@ class Indexed(Source):
 
     def identity(self) -> dict[str, Any]:
         if not self._columns:  # a source may augment its examples at random
-            return {"examples": self._count}
+            return {"positions": "in examples", "examples": self._count}
         sample = self._take(np.arange(0, self._count, -(-self._count // 64)))
-        return {"examples": self._count, "content": digest_of(sample)}
+        return {"positions": "in examples", "examples": self._count, "content": digest_of(sample)}
 
     def _take(self, indices: np.ndarray) -> PyTree:
         if self._columns:
@@ -83,6 +86,9 @@ class Grain(Source):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
+    def identity(self) -> dict[str, Any]:
+        return {"positions": "grain's"}
+
     def read(self, epoch: int, offset: Offset) -> Iterator[tuple[Rows, Offset]]:
         iterator = iter(self._dataset)
         if offset:
@@ -95,10 +101,29 @@ class Positioned(Source):
     """`position -> iterator of batches`, where `position` is how many of the pass were read."""
 
     def __init__(self, function: Any, batches: int | None = None) -> None:
-        self._function, self.batches = function, batches
+        self._function, self.endless = function, (batches or 0) >= _ENDLESS
+        self.batches = None if self.endless else batches
 
     def read(self, epoch: int, offset: Offset) -> Iterator[tuple[Rows, Offset]]:
         return zip(map(rows_of, self._function(offset)), itertools.count(offset + 1))
+
+
+class Once(Source):
+    """An iterator of batches, such as a generator: one epoch, which cannot be read again."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._numbered, self._read = enumerate(iterator, 1), 0
+
+    def read(self, epoch: int, offset: Offset) -> Iterator[tuple[Rows, Offset]]:
+        if not epoch and offset < self._read:
+            raise ValueError(
+                f"The run is at batch {offset} of an iterator that was read up to {self._read}: "
+                "pass a new one, or a function from a position to batches."
+            )
+        for number, batch in () if epoch else self._numbered:
+            self._read = number
+            if number > offset:
+                yield rows_of(batch), number
 
 
 class Replayed(Source):
@@ -145,8 +170,9 @@ def source_of(
                 Replayed(data, seed) if own_share else Grain(data)
             )  # one state cannot hold theirs
         if batched:
-            length = None if len(data) == sys.maxsize else len(data)
-            return Positioned(lambda start: map(data.__getitem__, range(start, len(data))), length)
+            return Positioned(
+                lambda start: map(data.__getitem__, range(start, len(data))), len(data)
+            )
     if isinstance(data, Mapping) and not isinstance(data, dict):
         data = dict(data)
     if isinstance(data, str | bytes) or not (
@@ -158,6 +184,8 @@ def source_of(
         )
     if is_indexed(data) and not (isinstance(data, list) and _holds_batches(data, batch_size)):
         return Indexed(data, batch_size, seed if shuffle else None)
+    if isinstance(data, Iterator):
+        return Once(data)
     return Replayed(data, seed) if isinstance(data, Iterable) else Positioned(data)
 
 
@@ -171,7 +199,12 @@ def digest_of(tree: PyTree) -> str:
 
 def _is_columns(data: Any) -> bool:
     if isinstance(data, list):
-        return bool(data) and all(isinstance(column, np.ndarray | jax.Array) for column in data)
+        # Arrays that could be stacked are examples or batches, unless they are a pair: `[x, y]`.
+        if not data or not all(isinstance(x, np.ndarray | jax.Array) and x.ndim for x in data):
+            return False
+        return len({len(x) for x in data}) == 1 and (
+            len(data) == 2 or len({x.shape for x in data}) > 1
+        )
     return isinstance(data, np.ndarray | jax.Array) or jax.tree_util.is_tree_node(type(data))
 
 
@@ -184,12 +217,10 @@ def _holds_batches(items: list[Any], batch_size: int | None) -> bool:
     """A list holds examples if there is a batch size, unless its first item is such a batch."""
     if batch_size is None or not items:
         return bool(items)
+    if _is_columns(items):
+        return items[0].shape == items[1].shape and len(items[0]) == batch_size
     shapes = [np.shape(field) for field in jax.tree.leaves(items[0], is_leaf=is_field)]
-    return (
-        any(len(s) > 1 for s in shapes)
-        and all(s[:1] == (batch_size,) for s in shapes)
-        and len(shapes) > 1
-    )
+    return any(len(s) > 1 for s in shapes) and all(s[:1] == (batch_size,) for s in shapes)
 
 
 def _is_batched(dataset: Any) -> bool:

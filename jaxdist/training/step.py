@@ -39,6 +39,8 @@ class Step:
     sync: Sync
     seed: int
     ema_decay: float | None
+    apart: bool = False
+    """Replicas train apart. An empty one steps on zeros, to keep its schedule with the rest."""
 
     def init(self, params: PyTree, model_state: PyTree) -> State:
         """One device's first state."""
@@ -96,7 +98,7 @@ class Step:
         bad = jnp.concatenate([leaves, jnp.stack([~jnp.isfinite(x).all() for x in checked])])
         weight = jnp.float32(1) if reduced.weight is None else reduced.weight
         finite = ~bad.any()
-        counts = finite & (weight != 0)
+        counts = finite if self.apart else finite & (weight != 0)
         # What the exchange changed is chosen between; what is yet to be computed, branched around.
         sync = select(counts, sync, state.sync)
 

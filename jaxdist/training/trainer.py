@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from jaxdist.training.objective import Inputs
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.run import uninterrupted
 from jaxdist.training.soundness import refuse_unsound
+from jaxdist.training.sources import Source
 from jaxdist.training.weights import copy_out
 from jaxdist.trees import PyTree
 
@@ -42,6 +43,7 @@ class Trainer:
         eval_fn: replaces `loss_fn` in evaluation. It is required there with `model_state`.
         donate: free the caller's `params` instead of keeping a second copy.
         per_process_batches: each process passes its own share of the data, and not all of it.
+        tags: plain data that also identifies the run, such as settings that change no shape.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Trainer:
         eval_fn: Callable[..., Any] | None = None,
         donate: bool = False,
         per_process_batches: bool = False,
+        tags: Mapping[str, Any] | None = None,
     ) -> None:
         self.config = DistributedConfig() if config is None else config
         self.training = TrainingParams() if training is None else training
@@ -77,9 +80,12 @@ class Trainer:
         if eval_fn or model_state is None:
             objective = dataclasses.replace(parts.objective, function=eval_fn or loss_fn)
             self._evaluator = Evaluator(objective, parts.compiler, self.training.best_metric)
+        tagged = {"tags": {str(k): repr(v) for k, v in (tags or {}).items()}}
         self._run = parts.start(donate)
         self._keeper = (
-            Keeper(self._run, self.training, parts.identity) if self.training.output_dir else None
+            Keeper(self._run, self.training, lambda: parts.identity() | tagged)
+            if self.training.output_dir
+            else None
         )
         self._feed: Feed | None = None
 
@@ -88,7 +94,7 @@ class Trainer:
         loaded = self._loader.for_step(rows_of(batch))
         with uninterrupted():
             result = self._run.step(loaded)
-        self._run.journal.raise_if_failing()
+        self._run.raise_if_failing()
         return result
 
     def fit(
@@ -115,19 +121,20 @@ class Trainer:
         for hook in hooks:
             _require("Each of hooks", hook, Callable)
         refuse_unsound(self.config, self.training, validation=val is not None)
-        validate = None if val is None else self._evaluation(val, repeated=True)
+        held_out = None if val is None else loader.open_for_evaluation(val, repeated=True)
+        validate = self._evaluation(held_out) if held_out else None
         if self._feed is None or self._feed.train is not train:
             self._feed = Feed(
                 train, self.training, loader.open, loader.for_training, loader.same_data
             )
         feed = self._feed
-        require_same({SAME_DATA: feed.identity()})
+        data = {
+            f"training {i or ''}".strip(): loader.identity(s) for i, s in enumerate(feed.sources)
+        }
+        require_same({SAME_DATA: data})
+        data |= {"validation": loader.identity(held_out)} if held_out else {}
         rate = self._parts.optimizer.learning_rate
-        with (
-            self._keeper.holding(resume, feed.identity())
-            if self._keeper
-            else contextlib.nullcontext()
-        ):
+        with self._keeper.holding(resume, data) if self._keeper else contextlib.nullcontext():
             display = Display(run.progress.step, feed.length, progress)
             bound = [functools.partial(hook, self) for hook in hooks]
             base_rate = None if callable(rate) else rate
@@ -142,7 +149,7 @@ class Trainer:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """`{"loss": ..., **metrics}` of `params` over `data`, with every example counted once."""
-        return self._evaluation(data, repeated=False)()
+        return self._evaluation(self._loader.open_for_evaluation(data, repeated=False))()
 
     def flush(self) -> None:
         """Brings what replicas learnt apart (local steps, delayed updates) into `params`."""
@@ -185,14 +192,13 @@ class Trainer:
         """All that is on the devices, for inspection. The next step deletes these arrays."""
         return self._run.state
 
-    def _evaluation(self, data: Any, *, repeated: bool) -> Callable[[], dict[str, float]]:
+    def _evaluation(self, source: Source) -> Callable[[], dict[str, float]]:
         evaluator, loader = self._evaluator, self._loader
         if evaluator is None:
             raise ValueError(
                 "Evaluating a model with model_state needs Trainer(eval_fn=...), a loss that uses "
                 "the state without updating it."
             )
-        source = loader.open_for_evaluation(data, repeated=repeated)
 
         def evaluate() -> dict[str, float]:
             state = self._run.state
