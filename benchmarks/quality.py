@@ -32,6 +32,10 @@ METHODS = {
     "DiLoCo()": jd.DistributedConfig(local_steps=jd.DiLoCo()),
     "async_param_updates": jd.DistributedConfig(async_param_updates=True),
     "slow_link()": SLOW_LINK,
+    **{
+        f"slow_link() every {n}": SLOW_LINK.replace(local_steps=jd.DiLoCo(n, gain=True))
+        for n in (4, 8, 12)
+    },
 }
 
 

@@ -14,7 +14,7 @@ from jaxdist.trees import PyTree
 _GROUPS = 32  # in a block; a group's entries lie this far apart, so that groups vectorise
 # A winner has waited some steps and will wait again. Sent in part ahead, it is on time on average;
 # late updates destabilise momentum. Below 2, the residual still shrinks.
-_BOOST = 1.6
+SEND_AHEAD = 1.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,4 +57,4 @@ class BlockWinners(Codec):
         places = words & self._place_mask
         values = lax.bitcast_convert_type((words ^ places) << (32 - self._bits), jnp.float32)
         won = lax.broadcasted_iota(jnp.uint32, (self.group, 1), 0) == places
-        return jnp.where(won, _BOOST * values, 0).reshape(like.shape)
+        return jnp.where(won, SEND_AHEAD * values, 0).reshape(like.shape)

@@ -6,10 +6,13 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxdist.compression.block_winners import SEND_AHEAD
 from jaxdist.compression.codec import Codec
 from jaxdist.compression.compressor import On
 from jaxdist.compression.noise import hashed
 from jaxdist.trees import PyTree
+
+_TUNED_RATIO = 0.5  # at a quarter, entries wait so long that Adam does little better than alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +20,10 @@ class RandomK(Codec):
     """Sends a fraction `ratio` of each leaf, drawn anew at each step from the run's seed.
 
     All devices draw the same entries, so no index is sent and the values are summed on the way.
+    Without `ratio` it sends half of the entries, 1.6 times over as `BlockWinners` does.
     """
 
-    ratio: float = 0.25
+    ratio: float | None = None
     on: On | None = None
     gain: bool | None = None
     tuned_gain: ClassVar[bool] = True
@@ -29,11 +33,12 @@ class RandomK(Codec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_fraction("ratio")
+        if self.ratio is not None:
+            self._check_fraction("ratio")
 
     def _indices(self, size: int, key: jax.Array) -> jax.Array:
         """One from each of k stretches, from a random start: no permutation is needed."""
-        k = max(1, round(self.ratio * size))
+        k = max(1, round((self.ratio or _TUNED_RATIO) * size))
         gap, longer = divmod(size, k)
         slots = jnp.arange(k, dtype=jnp.uint32)
         start, seed = jax.random.bits(key, (2,), jnp.uint32)
@@ -46,4 +51,6 @@ class RandomK(Codec):
 
     def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
         dense = jnp.zeros(like.size, like.dtype).at[self._indices(like.size, key)]
-        return dense.set(payload, unique_indices=True).reshape(like.shape)
+        return dense.set(
+            payload if self.ratio else SEND_AHEAD * payload, unique_indices=True
+        ).reshape(like.shape)
