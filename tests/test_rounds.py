@@ -106,10 +106,11 @@ def test_a_delayed_update_is_flushed_whole():
 def test_sending_with_the_step_as_on_accelerators_changes_nothing():
     def run(with_step):
         trainer = trainer_for(async_param_updates=True, gradient_compression=jd.Quantize())
-        trainer._run.engine.sends_with_step = with_step
+        trainer._run.engine.sends_from_thread = False if with_step else None
         for batch in batches(4):
             trainer.step(batch)
         trainer.flush()
+        assert trainer._run.engine.sends_from_thread is not with_step
         return trainer.params, trainer.get_training_stats().wire_bytes
 
     assert_close(run(True), run(False))
@@ -215,3 +216,10 @@ def test_patience_waits_for_a_sync_and_the_closing_one_does_not_replace_the_best
     trainer = trainer_for(function, optax.sgd(1.0), np.float32(0), output_dir=tmp_path, **settings)
     assert len(trainer.fit(iter([np.zeros(2)] * 6), np.zeros(2))) == 6
     assert (jd.load_weights(tmp_path, "best")[0], trainer.params) == (-4, -6)
+
+
+def test_no_transfer_runs_beside_a_step_that_has_collectives():
+    trainer = trainer_for(async_param_updates=True, local_group_size=2)
+    for batch in batches(2):
+        trainer.step(batch)
+    assert trainer._run.engine.sends_from_thread is False

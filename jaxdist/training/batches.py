@@ -110,7 +110,7 @@ class Placer:
         return local or not any(x.is_fully_addressable for x in jax.tree.leaves(arrays))
 
     def _put(self, tree: PyTree) -> PyTree:
-        def put(path: jax.tree_util.KeyPath, x: np.ndarray) -> jax.Array:
+        def narrowed(path: jax.tree_util.KeyPath, x: np.ndarray) -> np.ndarray:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
             narrow = x.astype(dtype, copy=False)
             if dtype != x.dtype and dtype.kind in "iu" and not np.array_equal(narrow, x):
@@ -118,6 +118,7 @@ class Placer:
                     f"The data's field {path_name(path)!r} has values that do not fit {dtype}: "
                     "drop the field, or turn on jax_enable_x64."
                 )
-            return jax.make_array_from_process_local_data(self._sharding, narrow)
+            return narrow
 
-        return jax.tree.map_with_path(put, tree)
+        tree = jax.tree.map_with_path(narrowed, tree)
+        return jax.make_array_from_process_local_data(self._sharding, tree)

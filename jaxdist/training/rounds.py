@@ -4,6 +4,7 @@ A delayed update is a round of one step whose transfer overlaps the next round.
 """
 
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from jaxdist.training.info import Info
 from jaxdist.training.step import State, Step
 from jaxdist.trees import PyTree
 
+_COLLECTIVE = re.compile(r"stablehlo\.(all_|collective_|reduce_scatter)")
+
 
 class RoundState(NamedTuple):
     """`State.params` is the last synchronised point; `own` is where each replica has got to."""
@@ -37,7 +40,7 @@ class RoundState(NamedTuple):
 class Rounds:
     """A program for the local step, and for each fragment one that synchronises it.
 
-    With `overlap`, sending is a program of its own, which runs beside the steps that follow.
+    With `overlap`, a staged change travels beside the next step, and is merged a round later.
     """
 
     def __init__(
@@ -66,10 +69,9 @@ class Rounds:
             compiler.mapped(fragment.send, (turn,), _arrival_specs(turn))
             for fragment, turn in zip(self._fragments, self.specs.rounds.turns, strict=True)
         ]
-        # A CPU overlaps only programs that different threads started. An accelerator runs programs
-        # in turn and can overlap only inside one, so there the next step takes the transfer along.
-        self.sends_with_step = compiler.mesh.devices.flat[0].platform != "cpu"
+        self._fence = compiler.jit(lambda step: step + 1, P())
         self._sender = ThreadPoolExecutor(1, "jaxdist-send")
+        self.sends_from_thread: bool | None = None
         # The host's copy of what the state says, so that it need not wait for the devices.
         self._done = 0
         self._staged_at = [0] * len(groups)
@@ -83,17 +85,22 @@ class Rounds:
     def step(
         self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, number: int
     ) -> tuple[State, Info, list[jax.Array]]:
-        unsent = [i for i, arrival in self._waiting.items() if self.sends_with_step and not arrival]
-        program = self._local_step(number <= self._exact_steps, *sorted(unsent))
-        outgoing = {index: state.rounds.turns[index] for index in unsent}
-        (step, sync, own), shared, info, arrivals = program(
-            (state.step, state.sync, state.rounds.own),
-            frozen,
-            batch,
-            knobs,
-            outgoing,
-            ([turn.sample for turn in state.rounds.turns], state.rounds.gain_limit),
-        )
+        outgoing = {i: state.rounds.turns[i] for i, arrival in self._waiting.items() if not arrival}
+        gains = [turn.sample for turn in state.rounds.turns], state.rounds.gain_limit
+        arguments = (state.step, state.sync, state.rounds.own), frozen, batch, knobs, gains
+        exact = number <= self._exact_steps
+        if outgoing and not exact and self._can_send_from_thread(arguments):
+            # Gloo matches collectives by their order, so none may run beside these: what was
+            # launched earlier ends first, and they end before the caller can launch more.
+            self._fence(state.step).block_until_ready()
+            sending = self._sender.submit(self._send_now, outgoing)
+            try:
+                (step, sync, own), shared, info, _ = self._local_step(False)(*arguments, {})
+            finally:
+                arrivals = sending.result()
+        else:
+            program = self._local_step(exact, *sorted(outgoing))
+            (step, sync, own), shared, info, arrivals = program(*arguments, outgoing)
         self._done = number
         self._waiting |= arrivals
         state = state._replace(step=step, sync=sync, rounds=state.rounds._replace(own=own))
@@ -119,7 +126,7 @@ class Rounds:
         """Merges what was under way for a fragment, and sends what is new."""
         turns, arrival = list(state.rounds.turns), None
         if index in self._waiting:
-            arrival = self._waiting.pop(index) or self._start(index, turns[index])
+            arrival = self._waiting.pop(index) or self._send[index](turns[index])
         shared, own, turns[index], digits = self._turn[index](
             Point(state.params, state.model_state),
             state.rounds.own,
@@ -129,17 +136,26 @@ class Rounds:
         )
         sent += [] if digits is None else [digits]
         if self._overlap and self._done > self._staged_at[index]:
-            self._waiting[index] = (
-                None if self.sends_with_step else self._start(index, turns[index])
-            )
+            self._waiting[index] = None
         self._staged_at[index] = self._done
         return state._replace(
             **shared._asdict(), rounds=state.rounds._replace(own=own, turns=tuple(turns))
         )
 
-    def _start(self, index: int, turn: Turn) -> Arrival:
-        """Starts a transfer. Waiting for its launch keeps collectives in one order on all hosts."""
-        return self._sender.submit(self._send[index], turn).result()
+    def _can_send_from_thread(self, arguments: Any) -> bool:
+        """Accelerators overlap only inside a program, and CPUs only programs of different threads.
+
+        That is safe if the step has no collective of its own.
+        """
+        if self.sends_from_thread is None:
+            on_cpu = self._compiler.mesh.devices.flat[0].platform == "cpu"
+            self.sends_from_thread = on_cpu and not _COLLECTIVE.search(
+                self._local_step(False).lower(*arguments, {}).as_text()
+            )
+        return self.sends_from_thread
+
+    def _send_now(self, turns: dict[int, Turn]) -> dict[int, Arrival]:
+        return {i: jax.block_until_ready(self._send[i](turn)) for i, turn in turns.items()}
 
     def _first_state(self, params: PyTree, model_state: PyTree) -> State:
         state, point = self._step.init(params, model_state), Point(params, model_state)
@@ -155,7 +171,7 @@ class Rounds:
 
     def _compile_local_step(self, exact: bool, *sending: int) -> Any:
         def run(
-            replica: Any, frozen: PyTree, batch: Batch, knobs: Knobs, outgoing: Any, gains: Any
+            replica: Any, frozen: PyTree, batch: Batch, knobs: Knobs, gains: Any, outgoing: Any
         ) -> Any:
             samples, limit = gains
             if limit is not None:
@@ -182,7 +198,7 @@ class Rounds:
         arrivals = {index: _arrival_specs(turn) for index, turn in turns.items()}
         return self._compiler.mapped(
             run,
-            (replica, P(), P(AXES), P(), turns, P()),
+            (replica, P(), P(AXES), P(), P(), turns),
             (replica, P(), P(AXES), arrivals),
             donate=(0,),
         )
