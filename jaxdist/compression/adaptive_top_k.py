@@ -13,8 +13,10 @@ from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import KeepsRest, On
 from jaxdist.compression.top_k import at_density
+from jaxdist.trees import every_nth
 
 _LEVELS = 3  # a payload's size is fixed when it compiles, so each density is a branch
+_SAMPLES = 1 << 15  # of each large leaf
 _GAUSSIAN_SPREAD = 2 / math.pi
 
 
@@ -61,7 +63,7 @@ class AdaptiveTopK(KeepsRest):
 
 
 def _spread(rows: jax.Array) -> jax.Array:
-    magnitudes = jnp.abs(rows)
+    magnitudes = jnp.abs(jax.vmap(lambda row: every_nth(row, row.size // _SAMPLES)[0])(rows))
     largest = magnitudes.max(1, keepdims=True)
     scaled = magnitudes / jnp.where(largest > 0, largest, 1)
     return scaled.mean(1) ** 2 / jnp.maximum((scaled**2).mean(1), 1e-30)
