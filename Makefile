@@ -24,10 +24,10 @@ bench: $(VENV)/.dev system-packages
 
 bench-compressors: $(VENV)/.dev system-packages
 	$(BIN)/python -m benchmarks.steps --methods
-	$(BIN)/python -m benchmarks.codecs
+	taskset -c 0 $(BIN)/python -m benchmarks.codecs
 
 bench-trainer: $(VENV)/.test
-	$(BIN)/python -m benchmarks.trainer
+	taskset -c 0 $(BIN)/python -m benchmarks.trainer
 
 quality: $(VENV)/.base system-packages
 	$(BIN)/python -m benchmarks.quality

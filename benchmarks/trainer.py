@@ -102,7 +102,7 @@ def compare_fit(
     compare(
         name,
         steps,
-        9,
+        20,
         lambda: jax.block_until_ready([step(b) for b in itertools.islice(endless, steps)]),
         fit,
     )
@@ -148,7 +148,7 @@ def speed(folder: Path) -> None:
         "an iterable": (shuffled(data, size), shuffled(data, size)),
     }
     for name, (ours, hand) in kinds.items():
-        compare_fit(f"`fit` on {name}", loss, params, ours, hand, size, 25)
+        compare_fit(f"`fit` on {name}", loss, params, ours, hand, size, 10)
     loss, params, data = problem((8,), 4096, inputs=8)
     compare_fit("`fit`, a tiny model", loss, params, data, shuffled(data, 8), 8, 200)
 
