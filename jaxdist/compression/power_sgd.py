@@ -12,7 +12,8 @@ from jax import lax
 
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
-from jaxdist.compression.compressor import Compressor, On, Shapes
+from jaxdist.compression.compressor import KeepsRest, On, Shapes
+from jaxdist.compression.fusion import computed_once
 from jaxdist.compression.noise import hashed
 from jaxdist.trees import group_indices, split
 
@@ -22,7 +23,7 @@ _DEFAULT_SHRINK, _DEFAULT_MOST_RANK = 4, 32
 
 
 @dataclasses.dataclass(frozen=True)
-class PowerSGD(Compressor):
+class PowerSGD(KeepsRest):
     """Sends `rank * (rows + columns)` numbers for each matrix (Vogels et al., arXiv 1905.13727).
 
     With `Q` from the step before: `P = orthonormalise(mean(M Q^T))`, then `Q = mean(P^T M)`, and
@@ -65,7 +66,7 @@ class PowerSGD(Compressor):
         tuned = min(rows * columns // (_DEFAULT_SHRINK * (rows + columns)), _DEFAULT_MOST_RANK)
         return min(self.rank or max(1, tuned), rows, columns)
 
-    def reduce(
+    def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
         batches = Batches(leaves, [_as_matrices(leaf.shape)[1:] for leaf in leaves])
@@ -81,7 +82,9 @@ class PowerSGD(Compressor):
         starts = _on_alike(lambda q: _unit_rows(q) + 1e-3 * _noise(q.shape[1:], jnp.uint32(0)), qs)
         return (
             batches.restore(list(map(_product, ps, qs))),
-            batches.restore(list(map(_product, ps, own))),
+            batches.restore(
+                [_rest(*factors, wire) for factors in zip(matrices, ps, own, strict=True)]
+            ),
             batches.separate(starts),
         )
 
@@ -143,3 +146,10 @@ def _product(p: jax.Array, q: jax.Array) -> jax.Array:
     return functools.reduce(
         jnp.add, (p[:, r, :, None] * q[:, r, None, :] for r in range(p.shape[1]))
     )
+
+
+def _rest(m: jax.Array, p: jax.Array, q: jax.Array, wire: Wire) -> jax.Array:
+    """`M - P Q`. A product that needs a buffer is subtracted at once, which frees it and `M`."""
+    if p.shape[1] > _FUSED_UP_TO_RANK:
+        return computed_once(lambda: m - _product(p, q), wire)
+    return m - _product(p, q)
