@@ -125,7 +125,11 @@ def test_a_finished_run_trains_no_more_and_relative_folders_work(tmp_path, monke
     assert contents(tmp_path) == before
 
 
-def test_ctrl_c_loses_nothing_and_leaves_no_handler():
+def test_ctrl_c_loses_nothing_and_leaves_no_handler(request):
+    # A background job starts with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupting(position):
         for number, batch in enumerate(batches(8)[position:], position):
             if number == 4 and not position:
