@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdist.collectives.wire import Leaves
 from jaxdist.trees import group_indices, pad_to_multiple, split
@@ -42,6 +43,10 @@ class Batches:
         for group, array in zip(self._groups, arrays, strict=True):
             pieces.update(zip(group, split(array, [self._counts[i] for i in group]), strict=True))
         return [pieces[i] for i in range(len(pieces))]
+
+    def in_leaf_order(self, arrays: Leaves) -> jax.Array:
+        """One array with a row per leaf, where each leaf is a single item."""
+        return jnp.concatenate(arrays)[np.argsort(np.concatenate(self._groups))]
 
     def restore(self, arrays: Leaves) -> Leaves:
         """Turns arrays like `self.arrays` back into leaves."""

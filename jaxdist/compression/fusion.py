@@ -29,4 +29,5 @@ def computed_once(function: Callable[[], PyTree], wire: Wire) -> PyTree:
             structure, [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zeros]
         )
 
-    return lax.cond(lax.axis_index(wire.axes.names) >= 0, run, never)
+    # The barrier lasts long enough to hide that a single device's index is a constant.
+    return lax.cond(lax.optimization_barrier(lax.axis_index(wire.axes.names)) >= 0, run, never)

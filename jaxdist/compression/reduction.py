@@ -13,6 +13,7 @@ from jaxdist.collectives.per_device import PerDevice
 from jaxdist.collectives.replication import as_replicated, as_varying
 from jaxdist.collectives.strategy import AllReduce, Strategy
 from jaxdist.collectives.wire import Leaves, Wire, nbytes
+from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import Compressor
 from jaxdist.compression.plan import compression_plan
 from jaxdist.trees import PyTree, is_float, select, widen
@@ -156,11 +157,7 @@ class Reduction:
                     f"gradient needs {[x.shape for x in inputs]}: call init on these parameters."
                 )
             inputs = [x + residual for x, residual in zip(inputs, old, strict=True)]
-        # A sum is the cheapest pass that notices a NaN or an Inf; scaled, it cannot overflow.
-        others = [
-            *others,
-            jnp.stack([~jnp.isfinite((x * 2.0**-40).sum()) for x in inputs]).astype(jnp.float32),
-        ]
+        others = [*others, _not_finite(inputs).astype(jnp.float32)]
 
         inner, outer = (None, wire.axes) if per_node else self.strategy.split(wire.axes)
         if inner is not None and not compressor.linear:
@@ -194,6 +191,14 @@ class Reduction:
             state = state._replace(residual=select(finite, residual, state.residual))
         state = state._replace(compressor=select(finite, carried, state.compressor))
         return means + [x / wire.size for x in sums], bad > 0, state
+
+
+def _not_finite(leaves: Leaves) -> jax.Array:
+    """For each leaf, whether it holds a NaN or an Inf. A scaled sum is the cheapest way to see."""
+    batches = Batches(leaves, [(x.size,) for x in leaves])
+    return ~jnp.isfinite(
+        batches.in_leaf_order([(rows * 2.0**-40).sum(1) for rows in batches.arrays])
+    )
 
 
 def _scaled(values: Leaves, factor: jax.Array) -> Leaves:
