@@ -41,7 +41,7 @@ def demo(
         "runs"
     ),
 ) -> None:
-    """Train a small language model with compression, on simulated devices, in about a minute."""
+    """Train a small language model with compression, on simulated devices, in under a minute."""
     from jaxdist.cli.demo import run_demo
 
     with _plain_errors():
