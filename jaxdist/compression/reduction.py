@@ -100,7 +100,7 @@ class Reduction:
             per_node: a node's devices hold the same `tree`, and count as one.
         """
         tree = jax.tree.map(jnp.asarray, tree)
-        chosen = self._chosen(tree)
+        chosen, leaf_count = self._chosen(tree), len(jax.tree.leaves(tree))
         leaves, structure = jax.tree.flatten((tree, riders))
         values = [widen(leaf) for leaf in leaves]
         inner, outer = axes.levels() if per_node else (None, axes)
@@ -115,11 +115,11 @@ class Reduction:
             values = [*_scaled(values, weight), weight]
 
         exact = sorted(set(range(len(values))) - set(chosen))
-        payload = nbytes([values[i] for i in exact if i < len(jax.tree.leaves(tree))])
+        payload = nbytes([values[i] for i in exact if i < leaf_count])
         if chosen:
             inputs, others = [values[i] for i in chosen], [values[i] for i in exact]
             means, flags, state = self._compressed(inputs, others, payload, state, wire, per_node)
-            bad = jnp.zeros(len(jax.tree.leaves(tree)), bool).at[np.array(chosen)].set(flags)
+            bad = jnp.zeros(leaf_count, bool).at[np.array(chosen)].set(flags)
             order = {position: at for at, position in enumerate(chosen + exact)}
             means = [means[order[i]] for i in range(len(values))]
         else:
