@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes
+DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes openmpi-bin slurm-wlm munge chromium
 
 .PHONY: demo test test-slow lint bench bench-compressors bench-trainer quality system-packages
 
@@ -35,7 +35,7 @@ quality: $(VENV)/.base system-packages
 system-packages:
 	@dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1 || { \
 		sudo=$$([ $$(id -u) = 0 ] || echo sudo); \
-		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq $(DEBIAN_PACKAGES); }
+		$$sudo apt-get update -qq && $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(DEBIAN_PACKAGES); }
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -51,18 +51,21 @@ def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) ->
     return "\n".join([*lines, "wait"])
 
 
+def unshare() -> list[str]:
+    """The start of a command that runs in namespaces of its own, which end with the caller."""
+    command = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--mount", "--pid"]
+    command += ["--fork", "--kill-child", "--mount-proc"]
+    return [*command, "--map-root-user"] if os.geteuid() else command
+
+
 def run_hosts(
     arguments: Sequence[str], *, hosts: int = 2, rate: str | None = "1gbit", timeout: float = 900
 ) -> list[list[dict[str, Any]]]:
     """Runs `python ARGUMENTS` on each host and returns, per host, what it passed to `report`."""
-    isolate = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--mount", "--pid"]
-    isolate += ["--fork", "--kill-child", "--mount-proc"]
-    if os.geteuid():
-        isolate.append("--map-root-user")
     with tempfile.TemporaryDirectory() as folder:
         script = _script([sys.executable, *arguments], hosts, rate, Path(folder))
         done = subprocess.run(
-            [*isolate, "bash", "-c", script],
+            [*unshare(), "bash", "-c", script],
             cwd=ROOT,
             env=os.environ | {"JAX_PLATFORMS": "cpu", "PATH": os.environ["PATH"] + ":/usr/sbin"},
             timeout=timeout,

@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxdist import testing
-from jaxdist.cluster.startup import ClusterSpec, initialize
+from jaxdist.cluster.preemption import Preempted
+from jaxdist.cluster.spec import ClusterSpec
+from jaxdist.cluster.startup import initialize
 from jaxdist.collectives.all_reduce import all_reduce
 from jaxdist.collectives.hierarchical import Hierarchical
 from jaxdist.collectives.pipelined import Pipelined
@@ -30,6 +32,8 @@ from jaxdist.optim.wrapper import distributed, local, shard_state, unshard_state
 
 if TYPE_CHECKING:
     from jaxdist.checkpoint.history import read_history
+    from jaxdist.checkpoint.manager import CheckpointInfo, SmartCheckpointManager
+    from jaxdist.checkpoint.store import DamagedCheckpointError
     from jaxdist.checkpoint.weights import export_safetensors, load_weights
     from jaxdist.monitor.stats import TrainingStats
     from jaxdist.training.config import DistributedConfig
@@ -41,9 +45,19 @@ if TYPE_CHECKING:
     from jaxdist.training.params import Stage, TrainingParams
     from jaxdist.training.sequential import sequential
     from jaxdist.training.trainer import Trainer
+    from jaxdist.tuning.autoscaler import AutoScaler, ScalingDecision, Workload
+    from jaxdist.tuning.providers import LocalProvider, NodeProvider
 
 # Imported on first use: the optax wrapper needs only jax and optax loaded.
 _LAZY = {
+    "LocalProvider": "tuning.providers",
+    "NodeProvider": "tuning.providers",
+    "Workload": "tuning.autoscaler",
+    "ScalingDecision": "tuning.autoscaler",
+    "AutoScaler": "tuning.autoscaler",
+    "DamagedCheckpointError": "checkpoint.store",
+    "CheckpointInfo": "checkpoint.manager",
+    "SmartCheckpointManager": "checkpoint.manager",
     "read_history": "checkpoint.history",
     "export_safetensors": "checkpoint.weights",
     "load_weights": "checkpoint.weights",
@@ -64,22 +78,30 @@ _LAZY = {
 __all__ = [
     "AdaptiveTopK",
     "AllReduce",
+    "AutoScaler",
+    "CheckpointInfo",
     "ClusterSpec",
     "Codec",
     "Compressor",
+    "DamagedCheckpointError",
     "DiLoCo",
     "DistributedConfig",
     "Half",
     "Hierarchical",
+    "LocalProvider",
+    "NodeProvider",
     "NonFiniteError",
     "OneBit",
     "Output",
     "Pipelined",
     "PowerSGD",
+    "Preempted",
     "Quantize",
     "RandomK",
     "Ring",
+    "ScalingDecision",
     "Selective",
+    "SmartCheckpointManager",
     "Stage",
     "StepResult",
     "Strategy",
@@ -89,6 +111,7 @@ __all__ = [
     "TrainingStats",
     "Tree",
     "Wire",
+    "Workload",
     "all_reduce",
     "compression_plan",
     "distributed",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -17,12 +18,21 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _local_folder(value: Any) -> Any:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(path, str) and (not path or "://" in path):
+        raise ValueError("it takes the path of a local or mounted folder")
+    return path
+
+
+LocalFolder = Annotated[str, pydantic.BeforeValidator(_local_folder)]
 Number = pydantic.BeforeValidator(_not_boolean)
 AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Count = Annotated[int, Number, pydantic.Field(ge=1)]
 Natural = Annotated[int, Number, pydantic.Field(ge=0)]
 Positive = Annotated[float, Number, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Number, pydantic.Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Number, pydantic.Field(ge=0, le=1)]
 Fraction = Annotated[float, Number, pydantic.Field(gt=0, le=1)]
 
 
@@ -67,3 +77,8 @@ class Settings(Value):
             value = getattr(self, field.name)
             if value is not field.default:
                 self._set(field.name, validate(field.name, value, hints[field.name]))
+
+    def _check_order(self, lower: str, upper: str) -> None:
+        low, high = getattr(self, lower), getattr(self, upper)
+        if None not in (low, high) and low > high:
+            raise ValueError(f"{lower}={low} is above {upper}={high}: swap them, or change one.")

@@ -9,6 +9,7 @@ import optax
 
 import jaxdist as jd
 from benchmarks.network import report, sent_bytes
+from jaxdist.cluster.job import this_job
 from tests.helpers import AXES, batches, examples, loss, mlp, rows, trainer_for
 
 
@@ -89,7 +90,10 @@ def count_bytes(*configs):
             for _ in range(steps):
                 trainer.step(batch)
             trainer.flush()
-            counts.append((trainer.get_training_stats().wire_bytes, sent_bytes()))
+            reported = trainer.get_training_stats().wire_bytes
+            this_job().gather(None)  # a host can finish while its last bytes are still queued
+            counts.append((reported, sent_bytes()))
+            this_job().gather(None)
         report(reported=(counts[1][0] - counts[0][0]) / 6, kernel=(counts[1][1] - counts[0][1]) / 6)
 
 

@@ -1,17 +1,12 @@
 """Real processes on loopback, started from torchrun's variables."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import optax
 import pytest
 
 import jaxdist as jd
-from benchmarks.network import ROOT, results_in
+from benchmarks.network import results_in
 from tests.helpers import (
     AXES,
     assert_close,
@@ -23,32 +18,16 @@ from tests.helpers import (
     on_one_device,
     trainer_for,
 )
+from tests.processes import started
 from tests.test_distributed import train
 
 
 def job(*arguments):
     """Runs `tests.jobs` as two processes of two devices, and returns what each reported."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port - 1)}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.jobs", "2", *map(str, arguments)],
-            cwd=ROOT,
-            env=os.environ | variables | {"RANK": str(rank)},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
-    first, second = map(results_in, outputs)
+    with started(2, "-m", "tests.jobs", 2, *arguments) as processes:
+        outputs = [process.communicate(timeout=240) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    first, second = (results_in(output) for output, _ in outputs)
     assert first == second
     return [
         jax.tree.map(np.array, result, is_leaf=lambda x: isinstance(x, list)) for result in first

@@ -151,6 +151,10 @@ def test_ctrl_c_loses_nothing_and_leaves_no_handler(request):
     "settings",
     [
         {"gradient_compression": jd.OneBit()},
+        *(
+            pytest.param({"gradient_compression": kind()}, marks=pytest.mark.slow)
+            for kind in (jd.Half, jd.TopK, jd.RandomK, jd.AdaptiveTopK)
+        ),
         {"gradient_compression": jd.PowerSGD(1), "shard_optimizer_state": True},
         {"gradient_compression": jd.Quantize(2), "local_steps": jd.DiLoCo(2)},
     ],

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist.cluster.startup import spec_from_environment
+from jaxdist.cluster.spec import spec_from_environment
 from tests.helpers import AXES, examples, mlp, step_program, trainer_for
 
 
@@ -167,9 +167,8 @@ def test_torchruns_variables():
 
 def test_start_up_calls_can_be_repeated_but_not_changed(monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        "jaxdist.cluster.startup._join", lambda **arguments: calls.append(arguments)
-    )
+    monkeypatch.setattr("jax.distributed.initialize", lambda **arguments: calls.append(arguments))
+    monkeypatch.setattr("jaxdist.cluster.startup.tune_cpu_process", lambda: None)
     jd.initialize()
     jd.simulate_devices(12)
     assert jd.make_mesh(local_group_size=4).shape == {"node": 3, "local": 4}

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one row of history a line."""
 
+import contextlib
 import json
 import math
 import os
@@ -20,23 +21,39 @@ def read_history(folder: str | os.PathLike[str]) -> list[Row]:
     path = path if path.is_file() else path / FILE_NAME
     if not path.is_file():
         raise ValueError(f"{path} does not exist: pass the output_dir of a run.")
-    # A crash can cut the last line anywhere, even inside a character.
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    rows = []
+    lines, rows = _lines(path), []
     for number, line in enumerate(lines, 1):
         try:
-            row = json.loads(line, object_hook=_restore_nan) if line.strip() else None
-        except json.JSONDecodeError as error:
-            if number < len(lines):
-                raise ValueError(f"Line {number} of {path} is not JSON: {error}.") from None
-            break
-        if row is not None:
-            if not isinstance(row, dict) or "step" not in row:
+            rows += [_parse(line)] if line.strip() else []
+        except ValueError as error:
+            if number < len(lines) or not isinstance(error, json.JSONDecodeError):
                 raise ValueError(
-                    f"Line {number} of {path} is not a row of history: it has no step."
-                )
-            rows.append(row)
+                    f"Line {number} of {path} is not a row of history: {error}."
+                ) from None
     return rows
+
+
+def salvage(path: Path, last_step: int) -> list[Row]:
+    """The rows up to `last_step` that can still be read, each once."""
+    rows = {}
+    for line in _lines(path) if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            row = _parse(line)
+            rows[row["step"]] = row
+    return [rows[step] for step in range(1, last_step + 1) if step in rows]
+
+
+def _lines(path: Path) -> list[str]:
+    # A crash can cut the last line anywhere, even inside a character.
+    return path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+
+
+def _parse(line: str) -> Row:
+    spelt = 'nan"' in line or 'inf"' in line
+    row = json.loads(line, object_hook=_restore_nan if spelt else None)
+    if not isinstance(row, dict) or "step" not in row:
+        raise ValueError("it has no step")
+    return row
 
 
 def encode(rows: Iterable[Row]) -> bytes:

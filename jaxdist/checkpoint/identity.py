@@ -1,6 +1,6 @@
 """What makes a run the same run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from jaxdist.trees import PyTree, named_leaves, shape_of
 _COUNTS = (0, 1, 2, 10, 30, 100, 300, 1000, 3000, 10**4, 3 * 10**4, 10**5, 10**6)
 # Sizes of (gradient, parameters): plain; where eps and weight decay show; where clipping does.
 _REGIMES = ((1.0, 1.0), (1e-8, 1.0), (1e-2, 1e4), (1e4, 1.0), (1.0, 1.0))
+# The user's own keys. Elsewhere a key that one side lacks is a setting of another version.
+_COMPARED_IN_FULL = ("model", "tags", "identity", "training.scheduler_params")
 _MORE_STEPS = 123  # for an optimizer that accumulates, and updates only now and then
 
 
@@ -39,9 +41,15 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
     elif old.get("type") != new.get("type"):
         yield f"{name} was {_show(old)} and is now {_show(new)}"
     else:
-        every = name in ("model", "model_state", "tags", "training.scheduler_params")
+        every = name.startswith(_COMPARED_IN_FULL)
         for key in {**old, **new} if every else [key for key in old if key in new]:
             yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+
+
+def listed(changes: Iterable[str]) -> str:
+    """The first few of `changes`, as part of a sentence."""
+    changes = list(changes)
+    return "; ".join(changes[:8]) + ("; and more" if changes[8:] else "")
 
 
 def _show(value: Any) -> str:

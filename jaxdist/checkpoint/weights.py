@@ -1,47 +1,16 @@
 """Trained weights, without the trainer: read from a run's folder, or written for other tools."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxdist.checkpoint.folder import list_checkpoints
+from jaxdist.checkpoint import loading, outline
+from jaxdist.checkpoint.shelf import Shelf
 from jaxdist.checkpoint.store import Checkpoint
 from jaxdist.trees import PyTree, is_float, named_leaves, path_name
-
-
-def outline(tree: PyTree, names: Iterator[str]) -> Any:
-    """`tree`'s containers as JSON, with the next of `names` for each leaf.
-
-    A container of the user's own class becomes a dict, so that loading needs and runs no code.
-    """
-    if tree is None or jax.tree_util.all_leaves([tree]):
-        return None if tree is None else next(names)
-    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    if type(tree) in (list, tuple):
-        return {type(tree).__name__: [outline(child, names) for _, child in children]}
-    keys = [getattr(path[0], "key", None) for path, _ in children]
-    keys = [
-        k if type(k) in (int, str) else path_name(p)
-        for k, (p, _) in zip(keys, children, strict=True)
-    ]
-    return {
-        "dict": [
-            [key, outline(child, names)] for key, (_, child) in zip(keys, children, strict=True)
-        ]
-    }
-
-
-def _from_outline(node: Any) -> PyTree:
-    if not isinstance(node, dict):
-        return node
-    ((kind, children),) = node.items()
-    if kind == "dict":
-        return {key: _from_outline(child) for key, child in children}
-    return {"list": list, "tuple": tuple}[kind](map(_from_outline, children))
 
 
 def load_weights(
@@ -57,29 +26,17 @@ def load_weights(
         step: `"best"` (the latest, if the run had no validation data), `"latest"`, or a saved step.
         ema: give the moving average of the parameters instead.
         like: parameters whose classes the result should have, such as an Equinox module. Without
-            it, containers other than dicts, lists and tuples come back as dicts.
+            it, containers other than dicts, lists and (named) tuples come back as dicts.
     """
-    saved = dict(list_checkpoints(Path(folder).expanduser().resolve()))
-    if not saved:
-        raise ValueError(f"{folder} holds no checkpoint: pass the output_dir of a run.")
-    latest = saved[max(saved)]
-    best = Checkpoint(latest).record["progress"]["best"]["checkpoint"]
-    choices: dict[Any, Path] = {"best": latest.with_name(best or latest.name), "latest": latest}
-    if step not in choices | saved:
-        raise ValueError(
-            f"step={step!r} is not saved in {folder}: pass 'best', 'latest' or one of "
-            f"{list(saved)}."
-        )
-    checkpoint = Checkpoint((choices | saved)[step])
-    outlines = checkpoint.record["outlines"]
-    if ema and outlines["ema"] is None:
+    checkpoint = _choose(Shelf(Path(folder).expanduser().resolve() / "checkpoints"), step)
+    parts = [
+        outline.child(checkpoint.manifest["outline"], name)
+        for name in ("ema" if ema else "params", "model_state")
+    ]
+    if parts[0] is None:
         raise ValueError(f"ema=True, but the run in {folder} had no ema_decay.")
-    names = (
-        _from_outline(outlines["ema" if ema else "params"]),
-        _from_outline(outlines["model_state"]),
-    )
-    arrays = checkpoint.load(dict.fromkeys(jax.tree.leaves(names)))
-    params, model_state = jax.tree.map(arrays.__getitem__, names)
+    arrays = loading.read(checkpoint, dict.fromkeys(outline.names_in({"children": parts})))
+    params, model_state = (outline.filled(part, arrays) for part in parts)
     if like is not None:
         by_path = dict(named_leaves(params))
         wanted = {name: x.shape for name, x in named_leaves(like) if is_float(x)}
@@ -90,6 +47,29 @@ def load_weights(
             )
         params = jax.tree.map_with_path(lambda path, x: by_path.get(path_name(path), x), like)
     return params, model_state
+
+
+def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a trainer keeps beside its state."""
+    if not isinstance(record := checkpoint.manifest["metadata"], dict) or "totals" not in record:
+        raise ValueError(
+            f"No jd.Trainer wrote {checkpoint.path}: read it with jd.SmartCheckpointManager."
+        )
+    return record
+
+
+def _choose(shelf: Shelf, step: Any) -> Checkpoint:
+    if not (latest := shelf.latest_intact(None)):
+        raise ValueError(f"{shelf.path.parent} holds no checkpoint: pass the output_dir of a run.")
+    checkpoint = Checkpoint(shelf.path / latest)
+    record, saved = record_of(checkpoint), shelf.by_step()
+    names = {"latest": latest, "best": record["progress"]["best"]["checkpoint"] or latest} | saved
+    if step not in names:
+        raise ValueError(
+            f"step={step!r} is not saved in {shelf.path.parent}: pass 'best', 'latest' or one of "
+            f"{list(saved)}."
+        )
+    return checkpoint if names[step] == latest else shelf.open(names[step])
 
 
 def export_safetensors(tree: PyTree, path: str | os.PathLike[str], *, separator: str = ".") -> None:

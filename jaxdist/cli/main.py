@@ -9,6 +9,8 @@ from typing import Annotated
 import jax
 import typer
 
+from jaxdist.cluster.launcher import Launcher
+from jaxdist.cluster.preemption import PREEMPTED_STATUS, Preempted
 from jaxdist.mesh import simulate_devices
 
 app = typer.Typer(
@@ -25,6 +27,9 @@ def _plain_errors() -> Iterator[None]:
     """Bad input gets its message and no traceback."""
     try:
         yield
+    except Preempted as stop:
+        print(stop, file=sys.stderr)
+        raise typer.Exit(PREEMPTED_STATUS) from None
     except ValueError as error:
         if (
             jax.distributed.is_initialized()
@@ -80,7 +85,7 @@ def train(
     \b
     `training` takes the fields of jd.TrainingParams, and `config` those of jd.DistributedConfig.
     Optimizers: adam, adamw, sgd, rmsprop, adagrad, lamb, each with optax's keys.
-    On several hosts, start it on each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set.
+    For several processes: jaxdist launch -n 2 -m jaxdist train CONFIG, or torchrun, mpirun or srun.
     """
     from jaxdist.cli.train import run_training
 
@@ -90,3 +95,34 @@ def train(
         summary = run_training(config, overrides or [], "force" if force else "auto")
     if jax.process_index() == 0:
         print(summary)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def launch(
+    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
+    processes: Annotated[int, typer.Option("-n", "--processes", min=1, help="How many.")] = 1,
+    module: Annotated[bool, typer.Option("-m", help="Run SCRIPT as python -m does.")] = False,
+    devices: Annotated[
+        int | None,
+        typer.Option(min=1, help="GPUs, or else simulated devices, for each. By default one."),
+    ] = None,
+    max_restarts: Annotated[int, typer.Option(min=0, help="After failures.")] = 3,
+    min_processes: Annotated[
+        int | None, typer.Option(min=1, help="Restart with one fewer each time, down to this.")
+    ] = None,
+    grace_seconds: Annotated[
+        float, typer.Option(min=0, help="How long they get to save after a signal.")
+    ] = 600.0,
+) -> None:
+    """Run a script as several processes on this machine, and restart it after a failure.
+
+    The script calls jd.initialize() first. With an output_dir, a restart resumes from the last
+    checkpoint. Signals are passed on: on SIGTERM all save the same step and exit with status 143.
+    """
+    with _plain_errors():
+        if not (module or Path(script).is_file()):
+            raise ValueError(f"There is no file {script}. For a module, pass -m.")
+        command = [sys.executable, *["-m"] * module, script, *(arguments or [])]
+        launcher = Launcher(command, processes, devices, max_restarts, min_processes, grace_seconds)
+    raise typer.Exit(launcher.run())

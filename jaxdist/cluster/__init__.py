@@ -1,1 +1,1 @@
-"""Starting the processes of a job."""
+"""The processes of a job: starting them, keeping them agreed, and ending them together."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist.checkpoint.identity import describe_tree, probe
-from jaxdist.cluster.agreement import require_same
+from jaxdist.cluster.job import require_same
 from jaxdist.compression.plan import compression_plan
 from jaxdist.compression.reduction import Reduction, ReductionState
 from jaxdist.mesh import make_mesh
@@ -30,13 +30,16 @@ from jaxdist.trees import PyTree, is_float, shape_of
 logger = logging.getLogger("jaxdist")
 
 # What may change without making it another run.
-_FREE_CONFIG = ("num_devices", "local_group_size")
+_FREE_CONFIG = ("num_devices", "local_group_size", "communication_timeout_ms")
 _FREE_TRAINING = (
     "epochs",
     "max_steps",
     "output_dir",
     "distributed",
     "save_interval",
+    "save_steps",
+    "save_seconds",
+    "adaptive_saves",
     "max_checkpoints",
 )
 
@@ -112,6 +115,7 @@ class Assembly:
             self.optimizer.schedule,
             self._engine.init(params, model_state),
             frozen,
+            self.config.communication_timeout_ms,
         )
         run.progress.length = self.training.max_steps
         return run

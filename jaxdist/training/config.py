@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated, Any, Self
 
+from jaxdist.cluster.watchdog import DEFAULT_TIMEOUT_MS
 from jaxdist.collectives.hierarchical import Hierarchical
 from jaxdist.collectives.pipelined import Pipelined
 from jaxdist.collectives.strategy import AllReduce, Strategy
@@ -33,6 +34,7 @@ class DistributedConfig(Settings):
     async_param_updates: bool = False
     local_steps: Annotated[DiLoCo | None, value_of(DiLoCo, None)] = None
     shard_optimizer_state: bool = False
+    communication_timeout_ms: Count = DEFAULT_TIMEOUT_MS
 
     def __post_init__(self) -> None:
         super().__post_init__()

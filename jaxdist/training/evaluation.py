@@ -3,11 +3,13 @@
 import collections
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import P
 
+from jaxdist.cluster.job import this_job
 from jaxdist.collectives.all_reduce import all_reduce
 from jaxdist.mesh import AXES
 from jaxdist.training.batches import Batch
@@ -33,12 +35,16 @@ class Evaluator:
 
     def __call__(self, inputs: Inputs, batches: Iterable[Batch]) -> dict[str, float]:
         weight, totals = 0.0, collections.defaultdict[str, float](float, loss=0.0)
-        launched = (self._sums(inputs, batch) for batch in batches)
-        # Each batch is read back once the next is on its way.
-        for sums, _ in itertools.pairwise(itertools.chain(launched, [None])):
-            weight += float(sums[0])  # type: ignore[index]
-            for name, total in sums[1].items():  # type: ignore[index]
-                totals[name] += float(total)
+        pending: collections.deque[Any] = collections.deque()
+        for batch in itertools.chain(batches, [None]):
+            with this_job().watchdog.waiting():
+                pending += [] if batch is None else [self._sums(inputs, batch)]
+                # Each batch is read back once the next is on its way.
+                while len(pending) > (batch is not None):
+                    share, sums = pending.popleft()
+                    weight += float(share)
+                    for name, total in sums.items():
+                        totals[name] += float(total)
         if not weight:
             raise ValueError("The evaluation data is empty, or none of it has any weight.")
         return {name: total / weight for name, total in totals.items()}

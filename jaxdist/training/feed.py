@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdist.cluster.agreement import from_everyone, require_same
+from jaxdist.cluster.job import require_same, this_job
 from jaxdist.training.batches import Batch, Rows
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.sources import Offset, Source, digest_of
@@ -17,7 +17,7 @@ from jaxdist.values import check_keys
 
 logger = logging.getLogger("jaxdist")
 
-_AGREED_AT_ONCE = 8  # batches whose sizes the processes compare in one collective
+_AGREED_AT_ONCE = 8  # batches whose sizes the processes compare in one message
 SAME_DATA = (
     "data: give each the same, shuffled and augmented from the same seed, or give each an equal "
     "share and pass Trainer(per_process_batches=True)"
@@ -168,7 +168,8 @@ def _in_step(
 ) -> Iterator[tuple[Loaded, Offset]]:
     while True:
         chunk = list(itertools.islice(batches, _AGREED_AT_ONCE))
-        sizes = from_everyone([x.examples for x, _ in chunk] + [0] * (_AGREED_AT_ONCE - len(chunk)))
+        own = [x.examples for x, _ in chunk] + [0] * (_AGREED_AT_ONCE - len(chunk))
+        sizes = np.array(this_job().gather(own))
         for turn, everyones in enumerate(sizes.T):
             if everyones.min() == everyones.max() > 0:
                 yield chunk[turn]

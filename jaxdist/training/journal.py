@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdist.cluster.job import this_job
 from jaxdist.collectives.meter import Meter
 from jaxdist.monitor.stats import Totals
 from jaxdist.training.info import Info
@@ -83,6 +84,7 @@ class Journal:
         self.totals = Totals()
         self._suspects, self._clock = suspects, clock
         self._pending: collections.deque[Any] = collections.deque()
+        self._watchdog = this_job().watchdog
         self._since: float | None = None
         self._failures: Any = 0
         self._culprit = ""
@@ -113,7 +115,8 @@ class Journal:
         """Waits for the steps up to `step`, and records them."""
         while self._pending and self._pending[0][0].step <= step:
             result, examples, info, sent = self._pending[0]
-            reading, counts = info.read(), list(map(Meter.read, sent))
+            with self._watchdog.waiting():
+                reading, counts = info.read(), list(map(Meter.read, sent))
             self._pending.popleft()
             self._record(result, examples, reading, [reading.sent, *counts])
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxdist.checkpoint import state as saved_state
-from jaxdist.checkpoint import store
+from jaxdist.checkpoint import loading
 from jaxdist.checkpoint.folder import RunFolder
-from jaxdist.checkpoint.history import read_history
-from jaxdist.checkpoint.identity import differences
-from jaxdist.checkpoint.weights import outline
+from jaxdist.checkpoint.identity import differences, listed
+from jaxdist.checkpoint.manager import SmartCheckpointManager
+from jaxdist.checkpoint.shelf import order_of
+from jaxdist.checkpoint.store import Checkpoint
+from jaxdist.checkpoint.weights import record_of
+from jaxdist.cluster.job import this_job
 from jaxdist.monitor.stats import Totals
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.progress import Progress
@@ -34,80 +36,78 @@ class Keeper:
         self, run: Run, training: TrainingParams, describe: Callable[[], dict[str, Any]]
     ) -> None:
         assert training.output_dir
-        self._run, self._keep, self._describe = (
-            run,
-            training.max_checkpoints,
-            functools.cache(describe),
+        self._run, self._describe = run, functools.cache(describe)
+        self.manager = SmartCheckpointManager(
+            training.output_dir,
+            save_steps=training.save_steps,
+            save_seconds=training.save_seconds,
+            adaptive_saves=training.adaptive_saves,
+            max_checkpoints=training.max_checkpoints,
         )
-        self.folder = RunFolder(training.output_dir)
+        self.folder = RunFolder(self.manager.folder)
         self._data: dict[str, Any] = {}
-        self._base: Path | None = None
-        """The checkpoint that the run last wrote or came from."""
-        self._saved_changes: int | None = None
-        self._held, self._history_due = False, 0.0
+        self._saved: tuple[str, int] | None = None
+        """The checkpoint that the run last wrote or came from, and `run.changes` then."""
+        self.held, self._history_due = False, 0.0
 
     @contextlib.contextmanager
     def holding(self, resume: Resume | None, data: dict[str, Any] | None = None) -> Iterator[None]:
         """Locks the folder, and first catches up with what it holds. `None` refuses to do that."""
-        if self._held:
+        if self.held:
             yield
             return
-        with self.folder.locked():
+        with self.manager:
             self._open(resume, data)
-            self._held = True
+            self.held = True
             try:
                 yield
             finally:
-                self._held = False
+                self.held = False
                 self.folder.write_history(self._run.journal.rows)
 
     def restore(self, resume: Resume) -> None:
-        """Goes back, or on, to the newest checkpoint."""
-        if not self.folder.latest():
-            raise ValueError(f"{self.folder.path} holds no checkpoint to restore.")
+        """Goes back, or on, to the newest intact checkpoint."""
         self._open(resume, None, reload=True)
 
-    def save(self) -> Path:
-        """Writes a checkpoint, unless the last one is up to date."""
-        run, folder = self._run, self.folder
-        with self.holding(None), uninterrupted():
-            run.journal.catch_up()
-            if self._base and self._saved_changes == run.changes:
-                return self._base
-            run.refuse_nan_weights()
-            path, best = folder.next_path(run.progress.step), run.progress.best
-            if best.step == run.progress.step and best.checkpoint is None:
-                best = dataclasses.replace(best, checkpoint=path.name)
-            folder.write_history(run.journal.rows, durably=True)
-            if run.frozen is not None:
-                frozen = folder.path / "frozen" / self._describe()["frozen"]
-                if not frozen.exists():
-                    store.save(frozen, saved_state.to_arrays(run.frozen)[0], {})
-            arrays, per_device = saved_state.to_arrays(run.state)
-            record = {
-                "identity": self._identity(),
-                "progress": dataclasses.asdict(dataclasses.replace(run.progress, best=best)),
-                "totals": dataclasses.asdict(run.journal.totals),
-                "mesh": list(run.mesh.devices.shape),
-                "per_device": per_device,
-                "outlines": {
-                    part: outline(
-                        getattr(run.state, part),
-                        iter(saved_state.to_arrays({part: getattr(run.state, part)})[0]),
-                    )
-                    for part in ("params", "model_state", "ema")
-                },
-            }
-            store.save(path, arrays, json.loads(json.dumps(record)))
-            self._base, self._saved_changes, run.progress.best = path, run.changes, best
-            folder.prune(self._keep, best.checkpoint)
-        return path
-
-    def log(self) -> None:
-        """Brings `metrics.jsonl` up to date, now and then."""
-        if time.monotonic() >= self._history_due:
+    def save_if_due(self) -> None:
+        """Saves if the clock, the step or a signal asks for it. Call it once a step."""
+        if self.manager.should_checkpoint(self._run.progress.step):
+            self.save()
+        elif time.monotonic() >= self._history_due:
             self.folder.write_history(self._run.journal.rows)
             self._history_due = time.monotonic() + _HISTORY_SECONDS
+
+    def save(self) -> Path:
+        """Starts to write a checkpoint, unless the last one is up to date."""
+        run, manager = self._run, self.manager
+        with self.holding(None), uninterrupted():
+            run.journal.catch_up()
+            manager.wait()
+            best = run.progress.best
+            if manager.current and self._saved == (manager.current, run.changes):
+                this_job().on_files(lambda: manager.prune([best.checkpoint]))
+                return manager.reuse_current()
+            run.refuse_nan_weights()
+            name = manager.next_name(run.progress.step)
+            if best.step == run.progress.step and best.checkpoint is None:
+                best = run.progress.best = dataclasses.replace(best, checkpoint=name)
+            self.folder.write_history(run.journal.rows, durably=True)
+            self._save_frozen()
+            record = {
+                "identity": self._identity(),
+                "progress": dataclasses.asdict(run.progress),
+                "totals": dataclasses.asdict(run.journal.totals),
+            }
+            self._saved = name, run.changes
+            return manager.create_checkpoint(
+                run.progress.step, run.state, metadata=record, keep=[best.checkpoint]
+            )
+
+    def _save_frozen(self) -> None:
+        if self._run.frozen is not None:
+            own = SmartCheckpointManager(self.folder.path / "frozen" / self._describe()["frozen"])
+            if not this_job().on_files(own.shelf.names):
+                own.create_checkpoint(0, self._run.frozen)
 
     def _identity(self) -> dict[str, Any]:
         return json.loads(json.dumps(self._describe() | {"data": self._data}))
@@ -115,69 +115,63 @@ class Keeper:
     def _open(
         self, resume: Resume | None, data: dict[str, Any] | None, reload: bool = False
     ) -> None:
-        folder, latest = self.folder, self.folder.latest()
-        old = folder.identity()
+        folder, latest = self.folder, self.manager.latest()
+        if reload and not latest:
+            raise ValueError(f"{folder.path} holds no checkpoint to restore.")
+        old = record_of(latest)["identity"] if latest else folder.identity()
         new = self._identity() | ({} if data is None else {"data": data})
         changes = list(differences(old, new)) if old else []
-        ours = latest is not None and latest == self._base
+        # If what it last wrote has been damaged since, the trainer itself is still ahead.
+        last = self.manager.current
+        ours = bool(latest and last and order_of(last) >= order_of(latest.path.name))
         if ours:  # its settings were accepted when it was restored
             changes = list(differences({"data": self._data}, {"data": new["data"]}))
         if changes and resume != "force":
-            listed = "; ".join(changes[:8]) + ("; and more" if len(changes) > 8 else "")
             raise ValueError(
-                f"{folder.path} holds another run: {listed}. Choose another output_dir, or pass "
-                'resume="force" to go on from it with the new settings.'
+                f"{folder.path} holds another run: {listed(changes)}. Choose another output_dir, "
+                'or pass resume="force" to go on from it with the new settings.'
             )
         if latest and (reload or not ours):
-            checkpoint = store.Checkpoint(latest)
-            saved, own = checkpoint.record["progress"]["step"], self._run.progress.step
+            saved, own = latest.manifest["step"], self._run.progress.step
             if not reload and (resume is None or own > saved):
                 raise ValueError(
                     f"{folder.path} holds a checkpoint of step {saved} that this trainer, at step "
                     f"{own}, did not come from. Call restore() first, or choose another output_dir."
                 )
-            self._load(checkpoint, changes)
+            self._load(latest, changes)
+        elif latest and latest.path.name != self.manager.current:
+            self._saved = None
         self._run.progress.forget(changes)
         self._data = data if data is not None else self._data or (old or {}).get("data", {})
         if not reload:
             folder.claim(self._identity())
 
-    def _load(self, checkpoint: store.Checkpoint, changes: list[str]) -> None:
-        run, record = self._run, checkpoint.record
+    def _load(self, checkpoint: Checkpoint, changes: list[str]) -> None:
+        run, record = self._run, record_of(checkpoint)
         if misfit := [change for change in changes if change.startswith("model")]:
             raise ValueError(
                 f"The weights in {self.folder.path} do not fit this model: {misfit[0]}."
             )
-        load = functools.partial(
-            saved_state.restore,
-            checkpoint,
-            per_device=record["per_device"],
-            # Under another config, replicas that were apart may have to be in step.
-            same_mesh=record["mesh"] == list(run.mesh.devices.shape)
-            and not any(change.startswith("config") for change in changes),
-        )
+        if not changes and (unfit := loading.misfits(checkpoint, run.state)):
+            raise ValueError(
+                f"{checkpoint.path} does not fit this optimizer: {listed(unfit.values())}. Choose "
+                "another output_dir."
+            )
         progress = Progress.from_dict(record["progress"])
-        rows = (
-            read_history(self.folder.path) if (self.folder.path / "metrics.jsonl").exists() else []
-        )
+        rows = self.folder.history_until(progress.step)
         with uninterrupted():
             state = run.state
             if changes:  # what the checkpoint lacks starts afresh from its weights
-                weights = load({"params": state.params, "model_state": state.model_state})[0]
+                weights = {"params": state.params, "model_state": state.model_state}
+                weights = loading.load_into(checkpoint, weights)
                 state = run.engine.init(weights["params"], weights["model_state"])
-            state, missing = load(state)
-            if missing and not changes:
-                raise ValueError(
-                    f"{checkpoint.path} has no {missing[0]!r}, which this optimizer needs. Choose "
-                    "another output_dir."
-                )
-            run.state, run.progress = state, progress
-            run.engine.adopt(state)
-            run.journal.resume(
-                [row for row in rows if row["step"] <= progress.step], Totals(**record["totals"])
-            )
-            self._base, self._saved_changes = checkpoint.path, None if changes else run.changes
-            self.folder.forget_history()
+            # Under another config, replicas that were apart may have to be in step.
+            merge = any(change.startswith("config") for change in changes)
+            run.state, run.progress = loading.load_into(checkpoint, state, merge=merge), progress
+            run.engine.adopt(run.state)
+            run.journal.resume(rows, Totals(**record["totals"]))
+            self.manager.resume_from(checkpoint)
+            self._saved = None if changes else (checkpoint.path.name, run.changes)
         logger.info("Resumed at step %d from %s.", progress.step, checkpoint.path)
         if changes:
             logger.warning("Going on with new settings: %s.", "; ".join(changes))

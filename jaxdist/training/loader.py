@@ -1,5 +1,6 @@
 """Applies a run's settings to data: its batch size, its order, and this process's share."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdist.cluster.agreement import require_same
+from jaxdist.cluster.job import require_same
+from jaxdist.cluster.launcher import RESIZED_AT
 from jaxdist.training.batches import Placer, Rows
 from jaxdist.training.feed import SAME_DATA, Loaded
 from jaxdist.training.params import TrainingParams
@@ -76,6 +78,10 @@ class Loader:
 
     def _open(self, data: Any, size: int | None, shuffle: bool) -> Source:
         share = size and size // self._placer.shares
+        if size and size % self._placer.shares:
+            raise ValueError(
+                f"{self._placer.shares} processes cannot have equal shares of a batch of {size}."
+            )
         return source_of(
             data, share, self._training.seed, shuffle=shuffle, own_share=not self.same_data
         )
@@ -85,7 +91,8 @@ def require_divisible(examples: int, devices: int, training: TrainingParams) -> 
     """Refuses a usual batch size that does not split into equal micro-batches."""
     micro = training.gradient_accumulation or 1
     parts = devices * micro
-    if examples % parts:
+    # The user chose the batch for the job's first size. Uneven shares cost time, but are exact.
+    if examples % parts and not (RESIZED_AT in os.environ and examples >= devices):
         what = (
             f"batch_size={examples}" if training.batch_size else f"A batch of {examples} examples"
         )

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from jaxdist.training.display import Display
-from jaxdist.training.feed import Feed
+from jaxdist.training.feed import Feed, Loaded, Position
 from jaxdist.training.journal import StepResult
 from jaxdist.training.keeper import Keeper
 from jaxdist.training.params import TrainingParams
@@ -60,34 +60,35 @@ class Loop:
             )
         progress.length = length
 
-    def _upcoming(self) -> bool:
+    def _upcoming(self) -> tuple[Loaded, Position] | None:
         progress = self.run.progress
         if 0 < self.training.patience <= progress.patience.stale:
             logger.info("Stopped early: the best evaluation was at step %s.", progress.best.step)
-            return False
-        return self.feed.upcoming(progress.position, progress.step) is not None
+            return None
+        return self.feed.upcoming(progress.position, progress.step)
 
     def _step(self) -> bool:
-        run, training, before = self.run, self.training, self.run.progress.position
+        run, training = self.run, self.training
         # An interrupt waits for the step's evaluation and hooks too, which would not come again.
         with uninterrupted():
-            if not self._upcoming():
+            if not (upcoming := self._upcoming()):
                 return False
-            loaded, after = self.feed.upcoming(before, run.progress.step)  # type: ignore[misc]
+            loaded, after = upcoming
             result = run.step(loaded, after)
             self.feed.advance()
             if self.feed.is_end(after, result.step):  # so that the last evaluation sees all of it
                 run.flush()
-            save = not after.offset and after.epoch % training.save_interval == 0
-            if not result.step % training.eval_interval if training.eval_interval else save:
-                save |= self._evaluate(patience=True, plateau=True)
-            if save:
+            at_interval = not after.offset and after.epoch % training.save_interval == 0
+            every = training.eval_interval
+            evaluate = result.step % every == 0 if every else at_interval
+            best = evaluate and self._evaluate(patience=True, plateau=True)
+            if at_interval or best:
                 self._save()
             run.raise_if_failing()
             for hook in self.hooks:
                 hook(result)
-        if self.keeper:
-            self.keeper.log()
+            if self.keeper:
+                self.keeper.save_if_due()
         self.display.show(run.journal.rows)
         return True
 

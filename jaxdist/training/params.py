@@ -1,23 +1,24 @@
 """What a run does."""
 
 import dataclasses
-import os
 from typing import Annotated, Any, Literal
 
 import pydantic
 
-from jaxdist.cluster.startup import ClusterSpec
+from jaxdist.cluster.spec import ClusterSpec
 from jaxdist.optim.schedules import Direction, ScheduleName, schedule_options
-from jaxdist.settings import AnyCase, Count, Natural, Number, Positive, Settings, value_of
+from jaxdist.settings import (
+    AnyCase,
+    Count,
+    LocalFolder,
+    Natural,
+    Number,
+    Positive,
+    Settings,
+    value_of,
+)
 
 Mode = Annotated[Literal["regression", "causal_lm", "classification"], AnyCase]
-
-
-def _local_folder(value: Any) -> Any:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(path, str) and (not path or "://" in path):
-        raise ValueError("it takes the path of a local or mounted folder")
-    return path
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,10 @@ class TrainingParams(Settings):
     checkpoints: Count | None = None
     mixed_precision: Annotated[Literal["bf16", "fp16"], AnyCase] | None = None
     save_interval: Count = 1
-    output_dir: Annotated[str, pydantic.BeforeValidator(_local_folder)] | None = None
+    save_steps: Count | None = None
+    save_seconds: Positive | None = None
+    adaptive_saves: bool = False
+    output_dir: LocalFolder | None = None
     max_checkpoints: Natural = 5
     eval_interval: Natural = 0
     patience: Natural = 0

@@ -11,6 +11,7 @@ import numpy as np
 from jax import P
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist.cluster.job import this_job
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.optim.schedules import Schedule
 from jaxdist.training.engine import Engine
@@ -25,8 +26,15 @@ class Run:
     """The state on the devices, and the host's record of it."""
 
     def __init__(
-        self, engine: Engine, mesh: Mesh, schedule: Schedule, state: State, frozen: PyTree
+        self,
+        engine: Engine,
+        mesh: Mesh,
+        schedule: Schedule,
+        state: State,
+        frozen: PyTree,
+        timeout_ms: int,
     ) -> None:
+        self._watchdog, self._timeout = this_job().watchdog, timeout_ms / 1e3
         self.engine, self.mesh, self.schedule = engine, mesh, schedule
         self.state, self.frozen = state, frozen
         self.progress = Progress()
@@ -43,16 +51,17 @@ class Run:
         """Launches one step; `position` is the data's after it. Call it in `uninterrupted`."""
         number = self.progress.step + 1
         self.journal.start_clock()
-        self.state, info, sent = self.engine.step(
-            self.state, self.frozen, loaded.batch, self._current_knobs(), number
-        )
+        with self._watchdog.stepping(self._timeout):
+            self.state, info, sent = self.engine.step(
+                self.state, self.frozen, loaded.batch, self._current_knobs(), number
+            )
         self.progress.step, self.progress.position = number, position or self.progress.position
         self.changes += 1
         return self.journal.add(number, loaded.examples, info, sent)
 
     def flush(self) -> bool:
         """Synchronises replicas that are apart, and says whether any were."""
-        with uninterrupted():
+        with uninterrupted(), self._watchdog.waiting():
             self.state, sent = self.engine.flush(self.state)
             self.journal.add_bytes(sent)
             self.changes += bool(sent)
@@ -69,7 +78,7 @@ class Run:
     def refuse_nan_weights(self) -> None:
         """The finite check sees gradients. An optimizer can still turn a finite one into NaN."""
         for path, leaf in named_leaves(self.state.params):
-            if np.isnan(np.array(leaf.addressable_data(0))).any():
+            if leaf.size and np.isnan(np.asarray(leaf.addressable_data(0)).max()):
                 raise NonFiniteError(
                     f"Parameter {path!r} holds NaN at step {self.progress.step}, although no bad "
                     "gradient was applied: check the optimizer and the starting weights. No "

@@ -71,6 +71,11 @@ def refuse_unsound(
             own_optimizer,
         )
     )
+    if training and not training.output_dir:
+        rules += [
+            (getattr(training, name), name, "output_dir=None", "there is nowhere to save")
+            for name in ("save_steps", "save_seconds", "adaptive_saves")
+        ]
     if training and not validation:
         watched = {
             f"patience={training.patience}": training.patience > 0,

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxdist.cluster.agreement import require_same
+from jaxdist.cluster.job import require_same
 from jaxdist.cluster.startup import initialize
 from jaxdist.monitor.stats import TrainingStats
 from jaxdist.training.assembly import Assembly
@@ -88,6 +88,7 @@ class Trainer:
             else None
         )
         self._feed: Feed | None = None
+        self._driven = False
 
     def step(self, batch: PyTree) -> StepResult:
         """Launches one step on a pytree of arrays with a row per example. It does not wait."""
@@ -95,7 +96,26 @@ class Trainer:
         with uninterrupted():
             result = self._run.step(loaded)
         self._run.raise_if_failing()
+        if self._keeper and self._driven:
+            self._keeper.save_if_due()
         return result
+
+    @contextlib.contextmanager
+    def checkpointing(self, resume: Resume = "auto") -> Iterator[int]:
+        """For your own loop over `step`: resumes, and gives the number of steps done.
+
+        Inside, `step` saves when that is due, and on SIGTERM. The end of the block is saved too.
+        """
+        _require_resume(resume)
+        keeper = self._require_keeper("checkpointing")
+        with keeper.holding(resume):
+            self._run.progress.length = self.training.max_steps or self._run.progress.length
+            self._driven = True
+            try:
+                yield self._run.progress.step
+            finally:
+                self._driven = False
+            keeper.save()
 
     def fit(
         self,
@@ -156,11 +176,14 @@ class Trainer:
         self._run.flush()
 
     def save(self) -> Path:
-        """Writes a checkpoint in `output_dir`, and returns its path."""
-        return self._require_keeper("save").save()
+        """Writes a checkpoint in `output_dir`, and returns its path once it is on the disk."""
+        keeper = self._require_keeper("save")
+        path = keeper.save()
+        keeper.manager.wait()
+        return path
 
     def restore(self, resume: Resume = "auto") -> int:
-        """Loads the newest checkpoint in `output_dir`, and returns its step."""
+        """Loads the newest intact checkpoint in `output_dir`, and returns its step."""
         _require_resume(resume)
         self._require_keeper("restore").restore(resume)
         self._run.progress.length = self.training.max_steps or self._run.progress.length

@@ -10,6 +10,7 @@ import xxhash
 from jax import P
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist.cluster.job import this_job
 from jaxdist.trees import PyTree, is_float, named_leaves
 
 
@@ -95,4 +96,5 @@ def to_devices(
 
 def copy_out(tree: PyTree) -> PyTree:
     """A copy of replicated arrays, on this process's default device, that no step can delete."""
-    return jax.tree.map(lambda x: jax.device_put(np.array(x.addressable_data(0))), tree)
+    with this_job().watchdog.waiting():
+        return jax.tree.map(lambda x: jax.device_put(np.array(x.addressable_data(0))), tree)
