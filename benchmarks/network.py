@@ -86,7 +86,7 @@ def results_in(output: str) -> list[dict[str, Any]]:
 
 def report(**fields: Any) -> None:
     """Hands one result from a host to `run_hosts`."""
-    print(RESULT_PREFIX + json.dumps(fields), flush=True)
+    print(f"{RESULT_PREFIX}{json.dumps(fields)}\n", end="", flush=True)
 
 
 def sent_bytes() -> int:

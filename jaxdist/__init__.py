@@ -31,13 +31,19 @@ from jaxdist.optim.value_and_grad import value_and_grad
 from jaxdist.optim.wrapper import distributed, local, shard_state, unshard_state
 
 if TYPE_CHECKING:
+    from jaxdist import memory
     from jaxdist.checkpoint.history import read_history
     from jaxdist.checkpoint.manager import CheckpointInfo, SmartCheckpointManager
     from jaxdist.checkpoint.store import DamagedCheckpointError
     from jaxdist.checkpoint.weights import export_safetensors, load_weights
-    from jaxdist.monitor.stats import TrainingStats
+    from jaxdist.dashboard.page import report
+    from jaxdist.monitor.patterns import CommunicationHotspot, CommunicationPatterns
+    from jaxdist.monitor.stats import Bottleneck, Profile, TrainingStats
+    from jaxdist.monitor.telemetry import GpuTelemetrySample
+    from jaxdist.training.advisor import advise
     from jaxdist.training.config import DistributedConfig
-    from jaxdist.training.hooks import every
+    from jaxdist.training.gradient_trainer import GradientTrainer, TrainingStepResult
+    from jaxdist.training.hooks import TensorBoard, Trace, every, log_to
     from jaxdist.training.journal import NonFiniteError, StepResult
     from jaxdist.training.losses import make_loss
     from jaxdist.training.nnx import from_nnx
@@ -45,11 +51,29 @@ if TYPE_CHECKING:
     from jaxdist.training.params import Stage, TrainingParams
     from jaxdist.training.sequential import sequential
     from jaxdist.training.trainer import Trainer
+    from jaxdist.tuning.advice import Advice
     from jaxdist.tuning.autoscaler import AutoScaler, ScalingDecision, Workload
+    from jaxdist.tuning.batching import DynamicBatching
+    from jaxdist.tuning.plan import Plan
     from jaxdist.tuning.providers import LocalProvider, NodeProvider
 
 # Imported on first use: the optax wrapper needs only jax and optax loaded.
 _LAZY = {
+    "Advice": "tuning.advice",
+    "advise": "training.advisor",
+    "report": "dashboard.page",
+    "Plan": "tuning.plan",
+    "DynamicBatching": "tuning.batching",
+    "Trace": "training.hooks",
+    "TensorBoard": "training.hooks",
+    "log_to": "training.hooks",
+    "CommunicationHotspot": "monitor.patterns",
+    "CommunicationPatterns": "monitor.patterns",
+    "Profile": "monitor.stats",
+    "Bottleneck": "monitor.stats",
+    "GpuTelemetrySample": "monitor.telemetry",
+    "TrainingStepResult": "training.gradient_trainer",
+    "GradientTrainer": "training.gradient_trainer",
     "LocalProvider": "tuning.providers",
     "NodeProvider": "tuning.providers",
     "Workload": "tuning.autoscaler",
@@ -77,15 +101,22 @@ _LAZY = {
 
 __all__ = [
     "AdaptiveTopK",
+    "Advice",
     "AllReduce",
     "AutoScaler",
+    "Bottleneck",
     "CheckpointInfo",
     "ClusterSpec",
     "Codec",
+    "CommunicationHotspot",
+    "CommunicationPatterns",
     "Compressor",
     "DamagedCheckpointError",
     "DiLoCo",
     "DistributedConfig",
+    "DynamicBatching",
+    "GpuTelemetrySample",
+    "GradientTrainer",
     "Half",
     "Hierarchical",
     "LocalProvider",
@@ -94,8 +125,10 @@ __all__ = [
     "OneBit",
     "Output",
     "Pipelined",
+    "Plan",
     "PowerSGD",
     "Preempted",
+    "Profile",
     "Quantize",
     "RandomK",
     "Ring",
@@ -105,13 +138,17 @@ __all__ = [
     "Stage",
     "StepResult",
     "Strategy",
+    "TensorBoard",
     "TopK",
+    "Trace",
     "Trainer",
     "TrainingParams",
     "TrainingStats",
+    "TrainingStepResult",
     "Tree",
     "Wire",
     "Workload",
+    "advise",
     "all_reduce",
     "compression_plan",
     "distributed",
@@ -121,9 +158,12 @@ __all__ = [
     "initialize",
     "load_weights",
     "local",
+    "log_to",
     "make_loss",
     "make_mesh",
+    "memory",
     "read_history",
+    "report",
     "sequential",
     "shard_state",
     "simulate_devices",
@@ -134,6 +174,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "memory":
+        return importlib.import_module("jaxdist.memory")
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxdist' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxdist.{_LAZY[name]}"), name)

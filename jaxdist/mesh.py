@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdist.trees import group_indices
+from jaxdist.trees import divisors, group_indices
 
 AXES = ("node", "local")
 
@@ -45,10 +45,9 @@ def make_mesh(local_group_size: int | None = None, *, num_devices: int | None = 
         local_group_size = len(hosts[0])
     _check_count("local_group_size", local_group_size)
     if len(devices) % local_group_size:
-        divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
         raise ValueError(
             f"local_group_size={local_group_size} does not divide the {len(devices)} devices: "
-            f"use one of {divisors}."
+            f"use one of {divisors(len(devices))}."
         )
     return Mesh(np.array(devices).reshape(-1, local_group_size), AXES)
 

@@ -63,17 +63,12 @@ def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(annotation)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Value):
-    """Base of keyword-only dataclasses that users write by hand or in files."""
-
-    def __new__(cls, **fields: Any) -> Self:
-        check_keys(f"{cls.__name__} setting", fields, [f.name for f in dataclasses.fields(cls)])
-        return super().__new__(cls)
+class Validated(Value):
+    """Base of dataclasses whose annotations are enforced."""
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self), include_extras=True)
-        for field in dataclasses.fields(self):
+        hints = _hints(type(self))  # type: ignore[arg-type]
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if value is not field.default:
                 self._set(field.name, validate(field.name, value, hints[field.name]))
@@ -82,3 +77,17 @@ class Settings(Value):
         low, high = getattr(self, lower), getattr(self, upper)
         if None not in (low, high) and low > high:
             raise ValueError(f"{lower}={low} is above {upper}={high}: swap them, or change one.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Validated):
+    """Base of keyword-only dataclasses that users write by hand or in files."""
+
+    def __new__(cls, **fields: Any) -> Self:
+        check_keys(f"{cls.__name__} setting", fields, [f.name for f in dataclasses.fields(cls)])
+        return super().__new__(cls)
+
+
+@functools.cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind, include_extras=True)

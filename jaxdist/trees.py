@@ -57,6 +57,11 @@ def group_indices(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[
     return list(groups.values())
 
 
+def divisors(number: int) -> list[int]:
+    """In increasing order."""
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
 def split(x: jax.Array, sizes: list[int], axis: int = 0) -> list[jax.Array]:
     """Cuts pieces of the given sizes from the start of `x`; what is left over is dropped."""
     pieces, start = [], 0

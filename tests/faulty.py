@@ -56,9 +56,9 @@ def main(folder, settings):
 
     trainer = make(folder, **settings)
     trainer.fit(examples(800), hooks=[hook], progress=False)
-    params = jax.tree.map(lambda x: np.asarray(x).tolist(), trainer.params)
+    weights = np.asarray(trainer.params["w2"][0]).tolist()  # short, as launchers mix long lines
     report(
-        size=jax.process_count(), devices=trainer.mesh.size, params=params, digest=digest(trainer)
+        size=jax.process_count(), devices=trainer.mesh.size, weights=weights, digest=digest(trainer)
     )
 
 

@@ -141,4 +141,4 @@ def step_program(trainer, batch):
     from jaxdist.training.batches import rows_of
 
     run, placed = trainer._run, trainer._loader.load(rows_of(batch)).batch
-    return run.engine.program.trace(run.state, run.frozen, placed, run._current_knobs())
+    return run.engine.program.jitted.trace(run.state, run.frozen, placed, run.current_knobs())

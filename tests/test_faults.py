@@ -70,6 +70,9 @@ def test_one_processs_fault_ends_the_others_with_its_cause(rank, fault, cause, t
         3, tmp_path / "a", survivors, faults=[[rank, 8, fault]], **settings
     ):
         assert status == 70 and cause in errors, errors
+    resumed = faulty.make(tmp_path / "a", devices=1, **settings | {"max_steps": 9})
+    resumed.fit(examples(800))
+    assert resumed.get_training_stats().failed_nodes == (rank,)
 
 
 @pytest.mark.slow
@@ -80,9 +83,9 @@ def test_a_peers_compiling_does_not_count_as_waiting(tmp_path):
 
 def test_the_verdict_excuses_only_compiling_and_files():
     waiting, late = Status(True, False, 99), Status(False, False, 99)
-    assert "process 1, 2 does not answer" in verdict({0: Status(True, True, 0)}, 3, 5)
-    assert "process 1 has not come" in verdict({0: Status(True, True, 99), 1: late}, 2, 5)
-    assert "all processes are waiting" in verdict({0: waiting, 1: waiting}, 2, 5)
+    assert verdict({0: Status(True, True, 0)}, 3, 5)[1] == [1, 2]
+    assert verdict({0: Status(True, True, 99), 1: late}, 2, 5)[1] == [1]
+    assert "all processes are waiting" in verdict({0: waiting, 1: waiting}, 2, 5)[0]
     assert verdict({0: waiting, 1: Status(False, False, 4)}, 2, 5) is None
     assert verdict({0: waiting, 1: Status(True, True, 99)}, 2, 5) is None
 

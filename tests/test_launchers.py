@@ -37,7 +37,7 @@ def expected(tmp_path_factory):
 
 def check(results, expected, folder, size):
     assert [result["size"] for result in results] == [size] * size
-    assert_close({k: np.array(v) for k, v in results[0]["params"].items()}, expected, atol=1e-4)
+    assert_close(np.array(results[0]["weights"]), expected["w2"][0], atol=1e-4)
     assert [row["step"] for row in jd.read_history(folder)] == list(range(1, 31))
 
 

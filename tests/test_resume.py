@@ -253,7 +253,8 @@ def test_frozen_arrays_are_saved_once_and_another_is_noticed(tmp_path):
 
     frozen = np.random.default_rng(0).random(250_000, "f")
     make(frozen).fit(DATA)
-    assert 0.8e6 < sum(map(len, contents(tmp_path).values())) < 1.3e6
+    saved = [content for path, content in contents(tmp_path).items() if path.suffix != ".html"]
+    assert 0.8e6 < sum(map(len, saved)) < 1.3e6
     with pytest.raises(ValueError, match="frozen was"):
         make(frozen[::-1]).fit(DATA)
 

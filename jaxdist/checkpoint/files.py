@@ -15,7 +15,7 @@ _TEMPORARY = ".jaxdist-new-"
 
 def replace_file(path: Path, content: bytes) -> None:
     """Readers see the old content or the new, and never a part."""
-    temporary = path.with_name(_TEMPORARY + path.name)
+    temporary = path.with_name(_TEMPORARY + secrets.token_hex(8))
     with temporary.open("wb") as file:
         file.write(content)
         file.flush()

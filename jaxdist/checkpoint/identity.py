@@ -34,12 +34,12 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
     """Each way in which two identities differ, in words. A fact that one lacks is not compared."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         if old != new:
-            yield f"{name} was {_show(old)} and is now {_show(new)}"
+            yield f"{name} was {show_setting(old)} and is now {show_setting(new)}"
     elif "responses" in old and "responses" in new:
         if not np.allclose(old["responses"], new["responses"], rtol=1e-3, atol=1e-20):
             yield f"the {name} acts differently (its kind, rate, schedule or another setting)"
     elif old.get("type") != new.get("type"):
-        yield f"{name} was {_show(old)} and is now {_show(new)}"
+        yield f"{name} was {show_setting(old)} and is now {show_setting(new)}"
     else:
         every = name.startswith(_COMPARED_IN_FULL)
         for key in {**old, **new} if every else [key for key in old if key in new]:
@@ -52,8 +52,11 @@ def listed(changes: Iterable[str]) -> str:
     return "; ".join(changes[:8]) + ("; and more" if changes[8:] else "")
 
 
-def _show(value: Any) -> str:
+def show_setting(value: Any) -> str:
+    """A setting's plain data, as the call that makes it."""
     if isinstance(value, dict) and "type" in value:
-        fields = (f"{k}={_show(v)}" for k, v in value.items() if k != "type" and v is not None)
+        fields = (
+            f"{k}={show_setting(v)}" for k, v in value.items() if k != "type" and v is not None
+        )
         return f"{value['type']}({', '.join(fields)})"
     return f"{value!r:.80}"

@@ -6,11 +6,14 @@ import json
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
+
+import jax
 
 from jaxdist.checkpoint import loading, writing
 from jaxdist.checkpoint.files import lock_of, locked
@@ -18,7 +21,7 @@ from jaxdist.checkpoint.identity import differences, listed
 from jaxdist.checkpoint.policy import SavePolicy
 from jaxdist.checkpoint.shelf import Shelf, step_of
 from jaxdist.checkpoint.snapshot import Snapshot
-from jaxdist.checkpoint.store import Checkpoint
+from jaxdist.checkpoint.store import Checkpoint, DamagedCheckpointError
 from jaxdist.checkpoint.triggers import PREEMPTION, Triggers
 from jaxdist.cluster.job import require_same, this_job
 from jaxdist.cluster.preemption import Preempted
@@ -129,6 +132,7 @@ class SmartCheckpointManager:
         metric: float | None = None,
         metadata: Any = None,
         keep: Collection[str | None] = (),
+        wait: bool = False,
     ) -> Path:
         """Saves `state`, which may be changed or donated as soon as this returns.
 
@@ -138,6 +142,7 @@ class SmartCheckpointManager:
             metric: ranks the checkpoint by `best_mode`.
             metadata: anything that JSON can hold.
             keep: names of further checkpoints that retention must leave.
+            wait: return only when it is on the disk, and keep no memory for the next save.
         """
         step, began = validate("step", step, Natural), self._clock()
         manifest = {
@@ -147,20 +152,20 @@ class SmartCheckpointManager:
             "identity": self.identity,
             "metadata": _plain("metadata", metadata),
         }
-        in_background = self._held
+        in_background = self._held and not wait
         with self._locked():
             name = self.next_name(step)
             with this_job().watchdog.waiting():
+                jax.block_until_ready(state)
                 snapshot = self._snapshot = Snapshot.of(state, self._snapshot)
             facts = {"steps to save": step, "states to save": snapshot.outline}
             own = "values of {!r}, and only one would be saved: make it a sharded jax.Array"
             require_same(facts)
             require_same({own.format(leaf): x for leaf, x in snapshot.unshared.items()})
             manifest["reason"] = self.triggers.saved(step) or "requested"
-            self._writing = loading.storage_thread().submit(
-                self._write, name, snapshot, manifest, keep
-            )
+            self._start_writing(name, snapshot, manifest, keep)
             if not in_background or manifest["reason"] == PREEMPTION:
+                self._snapshot = None
                 self.wait()
         self.triggers.save_cost = self._clock() - began
         if manifest["reason"] == PREEMPTION:
@@ -227,12 +232,9 @@ class SmartCheckpointManager:
         def choose() -> str:
             names = self.shelf.names()
             if names and (names[-1] != self.current or step < step_of(names[-1])):
-                latest = Checkpoint(self.shelf.path / str(self._latest_intact()))
-                self._require_this_run(latest)
-                if step < latest.manifest["step"]:
-                    raise ValueError(
-                        f"{self.folder} holds step {latest.manifest['step']}, so a save of step "
-                        f"{step} would never be resumed from: load that one, or use another folder."
+                with contextlib.suppress(DamagedCheckpointError):  # all the more reason to save
+                    self._require_not_ahead(
+                        Checkpoint(self.shelf.path / str(self._latest_intact())), step
                     )
             return self.shelf.next_name(step)
 
@@ -272,13 +274,22 @@ class SmartCheckpointManager:
         if signalled:  # nothing was saved, so it takes its usual course
             signal.raise_signal(signal.SIGTERM)
 
-    def _write(
+    def _start_writing(
         self, name: str, snapshot: Snapshot, manifest: dict[str, Any], keep: Collection[str | None]
-    ) -> str:
-        writing.write(self.shelf, name, snapshot, manifest)
-        self.triggers.record_uptime()
-        this_job().decide(lambda _: self.prune(keep), background="checkpoints")
-        return name
+    ) -> None:
+        job, begun = this_job(), threading.Event()
+
+        def write() -> str:
+            writing.write(self.shelf, name, snapshot, manifest, begun)
+            self.triggers.record_uptime()
+            job.decide(lambda _: self.prune(keep), background="checkpoints")
+            return name
+
+        self._writing = loading.storage_thread().submit(write)
+        if job.size > 1:  # collectives of two threads would be mistaken for each other
+            self._writing.add_done_callback(lambda _: begun.set())
+            with job.watchdog.waiting(on_storage=True):
+                begun.wait()
 
     def _latest_intact(self) -> str | None:
         lock = contextlib.nullcontext() if self._held else lock_of(self.folder)
@@ -301,6 +312,14 @@ class SmartCheckpointManager:
 
         self.wait()
         return Checkpoint(self.shelf.path / this_job().on_files(find))
+
+    def _require_not_ahead(self, latest: Checkpoint, step: int) -> None:
+        self._require_this_run(latest)
+        if step < latest.manifest["step"]:
+            raise ValueError(
+                f"{self.folder} holds step {latest.manifest['step']}, so a save of step {step} "
+                "would never be resumed from: load that one, or use another folder."
+            )
 
     def _require_this_run(self, checkpoint: Checkpoint) -> None:
         old, new = ({"identity": x or {}} for x in (checkpoint.manifest["identity"], self.identity))

@@ -55,6 +55,10 @@ class Shelf:
                 found.append(Checkpoint(self.path / name))
         return found
 
+    def set_aside(self) -> list[Path]:
+        """Those that were found to be damaged."""
+        return list(self.path.glob(f"[0-9]*{_DAMAGED}[0-9]*"))
+
     def next_name(self, step: int) -> str:
         """Where to save `step`: after its other revisions, and never where something is."""
         first = order_of(last)[1] + 1 if (last := self.by_step().get(step)) else 0
@@ -74,9 +78,9 @@ class Shelf:
                 outcome = "skipped"
                 if lock:
                     with contextlib.suppress(OSError), lock:
-                        outcome = f"set aside as {self._set_aside(name)}"
+                        outcome = f"set aside as {self._move_aside(name)}"
                 logger.warning("Checkpoint %s is damaged, and is %s: %s.", name, outcome, error)
-        if self.names() or any(self.path.glob(f"[0-9]*{_DAMAGED}[0-9]*")):
+        if self.names() or self.set_aside():
             raise DamagedCheckpointError(
                 f"Every checkpoint in {self.path} is damaged. Restore one from a backup, or start "
                 "afresh in another folder."
@@ -117,7 +121,7 @@ class Shelf:
             if name not in kept:
                 shutil.rmtree((self.path / name).rename(self.unfinished(name)))
 
-    def _set_aside(self, name: str) -> Path:
+    def _move_aside(self, name: str) -> Path:
         targets = (self.path / f"{name}{_DAMAGED}{n}" for n in itertools.count(1))
         return (self.path / name).rename(next(path for path in targets if not path.exists()))
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import jax
@@ -13,17 +14,19 @@ import numpy as np
 import xxhash
 
 from jaxdist.checkpoint import leaves
+from jaxdist.cluster.job import shared_error
 
 FORMAT_VERSION = 1
 MANIFEST, DIGEST, ARRAYS = "manifest.json", "manifest.digest", "arrays"
 
 
+@shared_error
 class DamagedCheckpointError(ValueError):
     """A checkpoint's files are not the ones that were written."""
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool) -> None:
-    """Every process calls it. Arrays go by number, as a name may hold anything."""
+def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool, begun: Event) -> None:
+    """Every process calls it. With several, orbax runs collectives until `begun` is set."""
     from orbax.checkpoint import v1 as ocp  # slow to import, and many runs never save
 
     context = ocp.Context()
@@ -33,7 +36,9 @@ def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool) -> None:
     context.array.saving.use_replica_parallel = False
     context.array.saving.enable_pinned_host_transfer = False
     with context:
-        ocp.save(path / ARRAYS, dict(arrays) or {"none": 0})
+        under_way = ocp.save_async(path / ARRAYS, dict(arrays) or {"none": 0})
+        begun.set()
+        under_way.result()
 
 
 def seal(path: Path, manifest: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from threading import Event
 from typing import Any
 
 import xxhash
@@ -16,8 +17,10 @@ from jaxdist.cluster.job import this_job
 _LEAST_SAVING, _SMALLEST_SHARED_BYTES = 0.25, 4096
 
 
-def write(shelf: Shelf, name: str, snapshot: Snapshot, manifest: dict[str, Any]) -> None:
-    """Every process calls it, in its thread for checkpoints. It uses no device."""
+def write(
+    shelf: Shelf, name: str, snapshot: Snapshot, manifest: dict[str, Any], begun: Event
+) -> None:
+    """Every process calls it, in its thread for checkpoints. Once `begun`, it uses no device."""
     job, path = this_job(), shelf.unfinished(name)
     sizes = {leaf: array.nbytes for leaf, array in snapshot.arrays.items()}
     digests: dict[str, str] = {}
@@ -48,9 +51,10 @@ def write(shelf: Shelf, name: str, snapshot: Snapshot, manifest: dict[str, Any])
 
     try:
         planned = job.decide(plan, snapshot.digests(), background="checkpoints")
+        # Arrays go by number, as a name may hold anything.
         numbered = {str(number): leaf for number, leaf in enumerate(planned["own"])}
         arrays = {number: snapshot.arrays[leaf] for number, leaf in numbered.items()}
-        store.write_arrays(path, arrays, planned["compress"])
+        store.write_arrays(path, arrays, planned["compress"], begun)
         job.decide(finish, background="checkpoints")
     except Exception as error:
         if job.rank == 0:

@@ -22,6 +22,13 @@ app = typer.Typer(
 )
 
 
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML or TOML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Changes to it, such as training.epochs=3.")
+]
+Simulate = Annotated[int | None, typer.Option(help="Run on this many simulated CPU devices.")]
+
+
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     """Bad input gets its message and no traceback."""
@@ -30,7 +37,7 @@ def _plain_errors() -> Iterator[None]:
     except Preempted as stop:
         print(stop, file=sys.stderr)
         raise typer.Exit(PREEMPTED_STATUS) from None
-    except ValueError as error:
+    except (ValueError, OSError, ImportError) as error:
         if (
             jax.distributed.is_initialized()
         ):  # the job's exception hook also ends its other processes
@@ -55,13 +62,9 @@ def demo(
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(help="A YAML or TOML file.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Changes to it, such as training.epochs=3.")
-    ] = None,
-    simulate: Annotated[
-        int | None, typer.Option(help="Run on this many simulated CPU devices.")
-    ] = None,
+    config: ConfigFile,
+    overrides: Overrides = None,
+    simulate: Simulate = None,
     force: Annotated[
         bool, typer.Option("--force", help="Resume although settings have changed.")
     ] = False,
@@ -95,6 +98,49 @@ def train(
         summary = run_training(config, overrides or [], "force" if force else "auto")
     if jax.process_index() == 0:
         print(summary)
+
+
+@app.command()
+def advise(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    simulate: Simulate = None,
+    hosts: Annotated[int | None, typer.Option(help="Predict for so many hosts like this.")] = None,
+    link_mbit_s: Annotated[float | None, typer.Option(help="Predict for such a link.")] = None,
+    latency_ms: Annotated[float, typer.Option(help="That link's delay.")] = 0.1,
+) -> None:
+    """Rank the methods for a config's model on this link, and say if compression pays.
+
+    Start it on every host, as you would `jaxdist train`. Or predict from one machine:
+    jaxdist advise run.yaml --hosts 8 --link-mbit-s 1000
+    """
+    from jaxdist.cli.train import run_advisor
+
+    with _plain_errors():
+        if simulate is not None:
+            simulate_devices(simulate)
+        cluster = {"hosts": hosts, "link_mbit_s": link_mbit_s, "latency_ms": latency_ms}
+        text = run_advisor(config, overrides or [], **cluster)
+    if jax.process_index() == 0:
+        print(text)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Each is a run's output_dir.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--output", help="By default report.html, in the run's folder if it is one."
+        ),
+    ] = None,
+) -> None:
+    """Write one HTML page about live, finished or crashed runs. It needs no network."""
+    from jaxdist.dashboard import page
+
+    with _plain_errors():
+        folder = runs[0] if len(runs) == 1 and runs[0].is_dir() else Path()
+        print(page.report(*runs).save(output or folder / page.FILE_NAME))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -1,11 +1,13 @@
-"""`jaxdist train`: a built-in model, trained as a config file says."""
+"""`jaxdist train` and `jaxdist advise`: a built-in model, as a config file describes it."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxdist as jd
 from jaxdist.cli import datasets
@@ -18,8 +20,37 @@ from jaxdist.training.loader import require_divisible
 from jaxdist.training.soundness import refuse_unsound
 
 
+class Task(NamedTuple):
+    """What a config file describes. `arguments` are those that a trainer and the advisor share."""
+
+    arguments: dict[str, Any]
+    train: Any
+    val: Any
+    sample: Any
+    tags: dict[str, Any]
+
+
 def run_training(path: Path, overrides: Sequence[str], resume: Resume) -> str:
-    """Trains, and returns a summary. Every setting and file is checked before anything compiles."""
+    """Trains, and returns a summary."""
+    task = _prepare(path, overrides)
+    trainer = jd.Trainer(**task.arguments, donate=True, tags=task.tags)
+    last = trainer.fit(task.train, task.val, resume=resume)[-1]
+    return _summary(last, trainer.get_training_stats(), trainer.training.output_dir)
+
+
+def run_advisor(path: Path, overrides: Sequence[str], **cluster: Any) -> str:
+    """Ranks the methods for the file's model, on its first batch."""
+    task = _prepare(path, overrides)
+    size = task.arguments["training"].batch_size
+    batch = jax.tree.map(lambda x: x[np.arange(size) % len(x)], task.sample)
+    advice = jd.advise(**task.arguments, batch=batch, **cluster)
+    chosen, usual = advice.config.to_dict(), jd.DistributedConfig().to_dict()
+    section = json.dumps({name: x for name, x in chosen.items() if x != usual[name]})
+    return f"{advice}\n\nOr in a YAML file:\n\n    config: {section}"
+
+
+def _prepare(path: Path, overrides: Sequence[str]) -> Task:
+    """Every setting and file is checked before anything compiles."""
     sections = read_config(path, overrides)
     training = jd.TrainingParams(**sections["training"])
     config = jd.DistributedConfig(**sections["config"])
@@ -57,18 +88,16 @@ def run_training(path: Path, overrides: Sequence[str], resume: Resume) -> str:
         else jnp.zeros((1, *everything[0]["x"].shape[1:]))
     )
     params = jax.jit(model.init)(jax.random.key(training.seed), sample)
-    trainer = jd.Trainer(
-        jd.make_loss(apply, training.mode),
-        params,
-        optimizer,
-        config,
-        training,
-        learning_rate=rate,
-        donate=True,
-        tags={f"model.{name}": getattr(model, name) for name in option_types(kind)},
-    )
-    last = trainer.fit(train, val, resume=resume)[-1]
-    return _summary(last, trainer.get_training_stats(), training.output_dir)
+    arguments = {
+        "loss_fn": jd.make_loss(apply, training.mode),
+        "params": params,
+        "optimizer": optimizer,
+        "config": config,
+        "training": training,
+        "learning_rate": rate,
+    }
+    tags = {f"model.{name}": getattr(model, name) for name in option_types(kind)}
+    return Task(arguments, train, val, everything[0], tags)
 
 
 def _load_data(

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 BYSTANDER_STATUS = 70
 """The exit status of a process that left because another failed."""
+_LAST_WORDS_SECONDS = 0.3
 
 
 class Channel:
@@ -32,6 +33,8 @@ class Channel:
             "ask": self._answer,
         }
         """What another process can call here. Each gets the caller's rank first."""
+        self.last_words: Callable[[str, list[int]], None] | None = None
+        """Records the cause and the processes to blame, when the job is aborted."""
         self.departed: set[int] = set()
         """Processes that have reached their end, whose links may close."""
         self._links = {peer: (link, threading.Lock()) for peer, link in links.items()}
@@ -80,12 +83,18 @@ class Channel:
         """The next value that `peer` posted here under `topic`."""
         return self._box(peer, topic).get(timeout=seconds)
 
-    def abort(self, source: int, cause: str, status: int = BYSTANDER_STATUS) -> NoReturn:
+    def abort(
+        self, source: int, cause: str, blamed: list[int], status: int = BYSTANDER_STATUS
+    ) -> NoReturn:
         """Ends the job. A normal exit would wait for processes that wait in a collective."""
         self._leaving.acquire()  # the first cause is the one to show
         try:
+            # The others' collectives fail when this process goes, so they must hear first.
             for peer in self._links:
-                self.call(peer, "abort", cause)
+                self.call(peer, "abort", cause, blamed)
+            if self.last_words and (self.rank == 0 or blamed == [0]):
+                writer = in_background(self.last_words, cause, blamed)
+                writer.join(_LAST_WORDS_SECONDS)
             if status == BYSTANDER_STATUS:
                 print(f"jaxdist: process {self.rank} is leaving: {cause}", file=sys.stderr)
             sys.stdout.flush()
@@ -112,7 +121,7 @@ class Channel:
                     name, *arguments = json.loads(line)
                     self.handlers[name](peer, *arguments)
         if peer not in self.departed:
-            self.abort(peer, f"process {peer} was killed, or its host went down.")
+            self.abort(peer, f"process {peer} was killed, or its host went down.", [peer])
 
 
 def in_background(function: Callable[..., Any], *arguments: Any) -> threading.Thread:

@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,16 +21,25 @@ from jaxdist.cluster.channel import Channel
 from jaxdist.cluster.preemption import PREEMPTED_STATUS, Preempted
 from jaxdist.cluster.watchdog import Watchdog
 
+E = TypeVar("E", bound=Exception)
+_SHARED_ERRORS: dict[str, type[Exception]] = {"ValueError": ValueError}
+
+
+def shared_error(kind: type[E]) -> type[E]:
+    """Lets an exception keep its class when `Job.decide` raises it in other processes."""
+    _SHARED_ERRORS[kind.__name__] = kind
+    return kind
+
 
 class Job:
     """Every process makes the same calls in the same order. Values are plain data."""
 
     def __init__(self, rank: int, size: int, links: dict[int, socket.socket]) -> None:
         self.rank, self.size = rank, size
-        self._channel = Channel(rank, size, links)
-        self.watchdog = Watchdog(self._channel)
-        self.news = Announcements(self._channel, self.watchdog)
-        self._channel.start()
+        self.channel = Channel(rank, size, links)
+        self.watchdog = Watchdog(self.channel)
+        self.news = Announcements(self.channel, self.watchdog)
+        self.channel.start()
         if size > 1:
             atexit.register(self.watchdog.depart)
             self._show, sys.excepthook = sys.excepthook, self._fail
@@ -51,7 +60,7 @@ class Job:
         """
         if self.size == 1:
             return function([value])
-        channel, topic = self._channel, background or "main"
+        channel, topic = self.channel, background or "main"
         self.watchdog.meetings += not background
         watched = self.watchdog.waiting(on_storage=on_storage)
         with contextlib.nullcontext() if background else watched:
@@ -61,12 +70,12 @@ class Job:
                 try:
                     channel.call_all("post", topic, [function(values), None])
                 except Exception as error:
-                    channel.call_all("post", topic, [str(error), isinstance(error, OSError)])
+                    channel.call_all("post", topic, [str(error), type(error).__name__])
                     channel.receive(0, topic)
                     raise
-            result, of_system = channel.receive(0, topic)
-        if of_system is not None:
-            raise (OSError if of_system else ValueError)(result)
+            result, failure = channel.receive(0, topic)
+        if failure:
+            raise _SHARED_ERRORS.get(failure, OSError)(result)
         return result
 
     def on_files(self, function: Callable[[], Any]) -> Any:
@@ -85,7 +94,7 @@ class Job:
             time.sleep(0.2)  # a collective fails when a peer is gone, and that is the first cause
         self._show(kind, error, trace)
         summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
-        self._channel.abort(self.rank, f"process {self.rank} failed with {summary}", status=1)
+        self.channel.abort(self.rank, f"process {self.rank} failed with {summary}", [self.rank], 1)
 
 
 _job: Job | None = None

@@ -24,17 +24,17 @@ class Status(NamedTuple):
     since_compile: float
 
 
-def verdict(statuses: dict[int, Status], size: int, timeout: float) -> str | None:
-    """Why the job must end after a wait of `timeout` seconds; `None` if there is an excuse."""
+def verdict(statuses: dict[int, Status], size: int, timeout: float) -> tuple[str, list[int]] | None:
+    """Why the job must end after a wait of `timeout` seconds, and who is to blame; or `None`."""
     if silent := sorted(set(range(size)) - set(statuses)):
-        return f"{_named(silent)} does not answer: it is frozen, or cut off"
+        return f"{_named(silent)} does not answer: it is frozen, or cut off", silent
     if any(status.since_compile < timeout for status in statuses.values()):
         return None
     if late := [rank for rank, status in statuses.items() if not status.waiting]:
-        return f"{_named(late)} has not come to this step: it is stuck in its data or its own code"
+        return f"{_named(late)} has not come to this step: it is stuck in its own code", late
     if any(status.on_storage for status in statuses.values()):
         return None
-    return "all processes are waiting: the link has stalled, or a step needs more time"
+    return "all processes are waiting: the link has stalled, or a step needs more time", []
 
 
 def _named(ranks: list[int]) -> str:
@@ -103,15 +103,16 @@ class Watchdog:
                 continue
             waited, (meetings, departed) = time.monotonic() - wait[0], self._departure
             if meetings < self.meetings and waited > _DEPARTED_SECONDS:
-                channel.abort(departed, f"process {departed} exited while the others went on.")
+                cause = f"process {departed} exited while the others went on."
+                channel.abort(departed, cause, [departed])
             if min(waited, compile_clock.idle_seconds()) > self.timeout:
-                cause = self._ask_for_verdict()
-                if cause and self._wait == wait:
-                    channel.abort(
-                        channel.rank,
+                found = self._ask_for_verdict()
+                if found and self._wait == wait:
+                    cause = (
                         f"process {channel.rank} waited longer than communication_timeout_ms="
-                        f"{self.timeout * 1e3:.0f}; {cause}.",
+                        f"{self.timeout * 1e3:.0f}; {found[0]}."
                     )
+                    channel.abort(channel.rank, cause, found[1])
 
     def _ask_for_verdict(self) -> Any:
         self._channel.call(0, "stuck", self.timeout)

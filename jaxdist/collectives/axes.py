@@ -1,11 +1,10 @@
-"""The devices that take part in a collective, and the `lax` collectives among them.
+"""The devices that take part in a collective, and the `lax` collectives among them."""
 
-Each collective adds to the meter what it sends between nodes. XLA's own are modelled as rings in
-device order, which is what Gloo runs; `tests/test_network.py` checks that against the kernel.
-"""
-
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import jax
@@ -13,11 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist.collectives.fusion import computed_once
 from jaxdist.collectives.meter import Meter
+from jaxdist.collectives.operation import Operation
 from jaxdist.collectives.replication import tracks_variation
-from jaxdist.trees import pad_to_multiple
+from jaxdist.mesh import AXES
+from jaxdist.trees import divisors, pad_to_multiple
 
 AxisName = str | Sequence[str]
+
+_rehearsed = contextvars.ContextVar[tuple[int, int] | None]("rehearsed", default=None)
 
 
 def axis_names(axis_name: AxisName) -> tuple[str, ...]:
@@ -27,6 +31,14 @@ def axis_names(axis_name: AxisName) -> tuple[str, ...]:
         raise ValueError(
             f"axis_name={axis_name!r}: pass a name or distinct names, such as mesh.axis_names."
         )
+    return names
+
+
+def mesh_axis_names(axis_name: AxisName, mesh: jax.sharding.Mesh) -> tuple[str, ...]:
+    """The names, checked against a mesh."""
+    names = axis_names(axis_name)
+    if not set(names) <= set(mesh.axis_names):
+        raise ValueError(f"Unknown axis in {names}: the mesh has {mesh.axis_names}.")
     return names
 
 
@@ -61,6 +73,8 @@ class Axes:
         """All devices along `axis_name`. Of several axes, the first runs over the nodes."""
         names = bound_axis_names(axis_name)
         size, nodes = lax.axis_size(names), lax.axis_size(names[0])
+        if (shape := _rehearsed.get()) and names == AXES:
+            size, nodes = math.prod(shape), shape[0]
         return cls(
             names, np.arange(size)[None], size // nodes if nodes > 1 else 1, meter or Meter()
         )
@@ -69,10 +83,9 @@ class Axes:
         """The devices of a node (None if that is no level of its own), and those across nodes."""
         width = group_size or self.node_size
         if self.size % width:
-            divisors = [n for n in range(1, self.size + 1) if self.size % n == 0]
             raise ValueError(
                 f"group_size={width} does not divide the {self.size} devices: "
-                f"use one of {divisors}."
+                f"use one of {divisors(self.size)}."
             )
         if width in (1, self.size):
             return None, self
@@ -106,29 +119,33 @@ class Axes:
         """The group's sum of a flat array."""
         if self.indexed and tracks_variation(self.names):  # where lax.psum takes no groups
             return self.all_gather(self.psum_scatter(x)).ravel()[: x.size]
-        self._count_ring(2 * (self.size - 1) * _nbytes(x) / self.size)
+        if self._record("psum", x):
+            return self._stand_in(x, (1,))[0]
         return lax.psum(x, self.names, axis_index_groups=self._index_groups)
 
     def psum_scatter(self, x: jax.Array) -> jax.Array:
         """This device's part of the group's sum of a flat array, padded to equal parts."""
         x = pad_to_multiple(x, self.size)
-        self._count_ring((self.size - 1) * _nbytes(x) / self.size)
+        if self._record("psum_scatter", x):
+            return self._stand_in(x, ())[: x.size // self.size]
         return lax.psum_scatter(x, self.names, axis_index_groups=self._index_groups, tiled=True)
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         """Every device's array, stacked."""
-        self._count_ring((self.size - 1) * _nbytes(x))
+        if self._record("all_gather", x):
+            return self._stand_in(x, (self.size,))
         return lax.all_gather(x, self.names, axis_index_groups=self._index_groups)
 
     def all_to_all(self, x: jax.Array) -> jax.Array:
         """Row `i` goes to device `i`; row `i` of the result came from it."""
-        for shift in range(1, self.size):
-            self._count(np.roll(np.arange(self.size), -shift), _nbytes(x) / self.size)
+        if self._record("all_to_all", x):
+            return self._stand_in(x, ())
         return lax.all_to_all(x, self.names, 0, 0, axis_index_groups=self._index_groups)
 
     def ppermute(self, x: jax.Array, targets: np.ndarray, times: int = 1) -> jax.Array:
         """Device `i` sends to device `targets[i]`. `times` is how often a loop runs this call."""
-        self._count(targets, _nbytes(x) * times)
+        if self._record("ppermute", x, targets, times):
+            return self._stand_in(x, ())
         groups = self.groups if self.indexed else np.arange(self.size)[None]
         pairs = zip(groups.ravel().tolist(), groups[:, targets].ravel().tolist(), strict=True)
         return lax.ppermute(x, self.names, list(pairs))
@@ -137,14 +154,37 @@ class Axes:
     def _index_groups(self) -> list[list[int]] | None:
         return self.groups.tolist() if self.indexed else None
 
-    def _count_ring(self, nbytes: float) -> None:
-        self._count(np.roll(np.arange(self.size), -1), nbytes)
+    def _record(
+        self, kind: str, x: jax.Array, targets: np.ndarray | None = None, times: int = 1
+    ) -> bool:
+        """Counts a collective, and says whether it is only rehearsed."""
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        self.meter.record(
+            Operation(
+                kind, self.names, self.groups, self.node_size, self.indexed, like, targets, times
+            )
+        )
+        return _rehearsed.get() is not None
 
-    def _count(self, targets: np.ndarray, nbytes: float) -> None:
-        nodes = self.groups // self.node_size
-        crossings = int(np.count_nonzero(nodes != nodes[:, targets]))
-        self.meter.wire += nbytes * crossings * self.node_size / self.groups.size
+    def _stand_in(self, x: jax.Array, rows: tuple[int, ...]) -> jax.Array:
+        """Copies of `x` that XLA must treat as it would a collective's result: as unknown."""
+        return computed_once(lambda: jnp.broadcast_to(x, (*rows, *x.shape)), self.names)
+
+    def repeat(self, operation: Operation, x: jax.Array) -> jax.Array:
+        """Runs a recorded collective once, on `x`."""
+        fields = {name: getattr(operation, name) for name in ("names", "groups", "indexed")}
+        collective = getattr(dataclasses.replace(self, **fields), operation.kind)
+        return collective(x) if operation.targets is None else collective(x, operation.targets)
 
 
-def _nbytes(x: jax.Array) -> int:
-    return x.size * x.dtype.itemsize
+@contextlib.contextmanager
+def rehearsing(mesh_shape: tuple[int, int] | None) -> Iterator[None]:
+    """What is traced inside does a device's work for a mesh of this shape, and sends nothing.
+
+    Its results are meaningless. Its time and its meter are those of the real program.
+    """
+    token = _rehearsed.set(mesh_shape)
+    try:
+        yield
+    finally:
+        _rehearsed.reset(token)

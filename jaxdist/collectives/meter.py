@@ -1,6 +1,8 @@
 """Counts the bytes of a program while it is being traced."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ from jax import lax
 
 # A count leaves the program as two int32 digits of this base: one would overflow at 2 GB.
 _BASE = 2**20
+_collected: contextvars.ContextVar[list["Meter"]] = contextvars.ContextVar("meters")
 
 
 class Bytes(NamedTuple):
@@ -29,6 +32,15 @@ class Meter:
         self.branch_payload = 0.0
         """The most that branches can add to `payload`."""
         self._chosen: Any = 0
+        self.variants: list[list[Any]] = [[]]
+        """The collectives, for each way through the branches."""
+        _collected.get([]).append(self)
+
+    def record(self, operation: Any) -> None:
+        """Counts a collective."""
+        self.wire += operation.wire_bytes()
+        for variant in self.variants:
+            variant.append(operation)
 
     def digits(self) -> jax.Array:
         """The count so far as a small array that a program can return; `read` decodes it."""
@@ -43,12 +55,14 @@ class Meter:
     def switch(self, index: jax.Array, branches: Sequence[Callable[[], Any]]) -> Any:
         """`lax.switch` that counts only the branch that runs. All devices must take the same."""
         payload, wire, most, chosen = self.payload, self.wire, self.branch_payload, self._chosen
-        payloads = []
+        payloads, before, taken = [], self.variants, []
 
         def counted(branch: Callable[[], Any]) -> Callable[[], Any]:
             def run() -> Any:
                 self.payload, self.wire, self.branch_payload, self._chosen = 0.0, 0.0, 0.0, 0
+                self.variants = [[]]
                 result = branch()
+                taken.extend(self.variants)
                 payloads.append(self.payload + self.branch_payload)
                 return result, self.digits()
 
@@ -57,4 +71,15 @@ class Meter:
         result, digits = lax.switch(index, [counted(branch) for branch in branches])
         self.payload, self.wire, self._chosen = payload, wire, chosen + digits
         self.branch_payload = most + max(payloads)
+        self.variants = [first + then for first in before for then in taken]
         return result
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Meter]]:
+    """Gives the meters that are made while it lasts."""
+    token = _collected.set([])
+    try:
+        yield _collected.get()
+    finally:
+        _collected.reset(token)

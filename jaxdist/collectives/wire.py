@@ -100,6 +100,7 @@ class Wire:
     def _count(self, leaves: Sequence[jax.Array], payload: float | None) -> None:
         self.axes.meter.payload += nbytes(leaves) if payload is None else payload
 
+    @jax.named_scope("communicate")
     def _send(
         self, collective: Callable[[jax.Array, Axes], jax.Array], flat: Leaves, rows: int = 0
     ) -> Leaves:

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdist.collectives.fusion import computed_once
 from jaxdist.collectives.replication import as_varying
 from jaxdist.collectives.wire import Leaves, Wire, nbytes
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import KeepsRest
-from jaxdist.compression.fusion import computed_once
 from jaxdist.trees import PyTree, pad_to_multiple
 
 
@@ -73,18 +73,20 @@ class _Coder:
     def encode(self, rows: jax.Array, sender: Any, first: Any = 0) -> PyTree:
         payload = computed_once(
             lambda: jax.vmap(self.codec.encode)(rows, self._keys(sender, first, len(rows))),
-            self.wire,
+            self.wire.axes.names,
         )
         if not jax.tree.leaves(payload):
             raise ValueError(f"{type(self.codec).__name__}.encode returned no array.")
         return payload
 
     def decode(self, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
-        return computed_once(lambda: self._decode(payload, sender, first), self.wire)
+        return computed_once(lambda: self._decode(payload, sender, first), self.wire.axes.names)
 
     def rest(self, rows: jax.Array, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
         """What `payload` leaves out of `rows`."""
-        return computed_once(lambda: rows - self._decode(payload, sender, first), self.wire)
+        return computed_once(
+            lambda: rows - self._decode(payload, sender, first), self.wire.axes.names
+        )
 
     def decode_mean(self, payloads: PyTree, first: Any = 0) -> jax.Array:
         """The mean of what the devices' stacked payloads decode to, added in device order."""
@@ -94,7 +96,9 @@ class _Coder:
             return self._decode(jax.tree.map(lambda x: x[sender], payloads), sender, first) / size
 
         if size <= 2:
-            return computed_once(lambda: part(0) + part(1) if size == 2 else part(0), self.wire)
+            return computed_once(
+                lambda: part(0) + part(1) if size == 2 else part(0), self.wire.axes.names
+            )
         return lax.fori_loop(1, size, lambda i, total: total + part(i), as_varying(part(0), names))
 
     def _decode(self, payload: PyTree, sender: Any, first: Any) -> jax.Array:

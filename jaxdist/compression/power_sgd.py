@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdist.collectives.fusion import computed_once
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import KeepsRest, On, Shapes
-from jaxdist.compression.fusion import computed_once
 from jaxdist.compression.noise import hashed
 from jaxdist.trees import group_indices, split
 
@@ -151,5 +151,5 @@ def _product(p: jax.Array, q: jax.Array) -> jax.Array:
 def _rest(m: jax.Array, p: jax.Array, q: jax.Array, wire: Wire) -> jax.Array:
     """`M - P Q`. A product that needs a buffer is subtracted at once, which frees it and `M`."""
     if p.shape[1] > _FUSED_UP_TO_RANK:
-        return computed_once(lambda: m - _product(p, q), wire)
+        return computed_once(lambda: m - _product(p, q), wire.axes.names)
     return m - _product(p, q)

@@ -136,6 +136,7 @@ class Reduction:
         plan = compression_plan(tree, self.compressor)
         return [i for i, leaf in enumerate(plan) if leaf.method != "exact"]
 
+    @jax.named_scope("compress")
     def _compressed(
         self,
         inputs: Leaves,

@@ -1,1 +1,1 @@
-"""What a run measured."""
+"""What a run measured, and what that says about it. It knows nothing of the loop."""

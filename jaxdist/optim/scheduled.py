@@ -142,6 +142,10 @@ class Scheduled:
             is_leaf=injected,
         )
 
+    def ready(self) -> Any:
+        """The user's optimizer; a factory's at its rate."""
+        return self._at(self.learning_rate)
+
     def unscheduled(self) -> optax.GradientTransformationExtraArgs:
         """The user's own part, which is what probes look at."""
         plain = dataclasses.replace(self, schedule=Schedule(None, {}, 0), grad_clip=None)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from jaxdist.collectives.axes import Axes, AxisName, axis_names
+from jaxdist.collectives.axes import Axes, AxisName, mesh_axis_names
 from jaxdist.collectives.per_device import PerDevice
 from jaxdist.collectives.strategy import Strategy, resolve_strategy
 from jaxdist.compression.compressor import Compressor, check_compressor_argument
@@ -166,9 +166,7 @@ def value_and_grad(
     arguments are `jd.distributed`'s; the compressor always acts on the gradient.
     """
     check_compressor_argument(compressor)
-    names = axis_names(axis_name)
-    if not set(names) <= set(mesh.axis_names):
-        raise ValueError(f"Unknown axis in {names}: the mesh has {mesh.axis_names}.")
+    names = mesh_axis_names(axis_name, mesh)
     if compressor and compressor.on == "update":
         raise ValueError(
             "jd.value_and_grad has no optimizer, so it cannot compress with on='update': leave "

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxdist.collectives import per_device
-from jaxdist.collectives.axes import Axes, AxisName, axis_names, bound_axis_names
+from jaxdist.collectives.axes import Axes, AxisName, axis_names, bound_axis_names, mesh_axis_names
 from jaxdist.collectives.replication import as_varying, tracks_variation, varying_axes
 from jaxdist.collectives.strategy import Strategy, resolve_strategy
 from jaxdist.compression.compressor import Compressor, check_compressor_argument
@@ -99,9 +99,7 @@ def shard_state(
     Args:
         axis_name: the axes that `jd.distributed` was given, if they are not all of the mesh's.
     """
-    names = mesh.axis_names if axis_name is None else axis_names(axis_name)
-    if not set(names) <= set(mesh.axis_names):
-        raise ValueError(f"Unknown axis in {names}: the mesh has {mesh.axis_names}.")
+    names = mesh.axis_names if axis_name is None else mesh_axis_names(axis_name, mesh)
     if _is_stacked(state):
         raise ValueError("This state is already sharded: call jd.unshard_state on it first.")
     count = math.prod(mesh.shape[name] for name in names)

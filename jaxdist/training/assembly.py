@@ -10,33 +10,38 @@ import jax.numpy as jnp
 from jaxdist.checkpoint.identity import describe_tree, probe
 from jaxdist.cluster.job import require_same
 from jaxdist.compression.plan import compression_plan
-from jaxdist.compression.reduction import Reduction, ReductionState
+from jaxdist.compression.reduction import ReductionState
 from jaxdist.mesh import make_mesh
-from jaxdist.optim.diloco import DiLoCo
-from jaxdist.optim.on_update import every_step
+from jaxdist.monitor.monitor import Monitor
 from jaxdist.optim.scheduled import Scheduled
 from jaxdist.optim.schedules import Schedule
-from jaxdist.optim.sync import Rule
 from jaxdist.training import weights
+from jaxdist.training.blueprint import Blueprint
 from jaxdist.training.config import DistributedConfig
-from jaxdist.training.engine import Compiler, Engine, EveryStep
+from jaxdist.training.engine import Compiler
 from jaxdist.training.objective import Objective
 from jaxdist.training.params import TrainingParams
-from jaxdist.training.rounds import Rounds
 from jaxdist.training.run import Run
-from jaxdist.training.step import Step
 from jaxdist.trees import PyTree, is_float, shape_of
+from jaxdist.tuning.plan import STEPS_AHEAD, Layout, Plan
 
 logger = logging.getLogger("jaxdist")
 
 # What may change without making it another run.
-_FREE_CONFIG = ("num_devices", "local_group_size", "communication_timeout_ms")
+_FREE_CONFIG = (
+    "num_devices",
+    "local_group_size",
+    "communication_timeout_ms",
+    "bandwidth_monitor_interval",
+    "auto_tuning",
+)
 _FREE_TRAINING = (
     "epochs",
     "max_steps",
     "output_dir",
     "distributed",
     "save_interval",
+    "profile_interval",
     "save_steps",
     "save_seconds",
     "adaptive_saves",
@@ -88,7 +93,12 @@ class Assembly:
                 config.compressor,
                 100 * self.plan.ratio,
             )
-        self._engine = self._make_engine()
+        self._refuse_wrapped_optimizer()
+        self.blueprint = Blueprint(self.objective, self.optimizer, config, training, self._like)
+        # Until a batch has been seen and planned for, the state takes as little room as it can.
+        tight = config.memory and config.can_shard and self.compiler.mesh.shape["local"] > 1
+        self._first_plan = Plan(layout=Layout(shard_optimizer_state=True) if tight else None)
+        self._engine = self.blueprint.planned(self._first_plan).engine(self.compiler)
         self._frozen_digest: str | None = None
 
     def start(self, donate: bool) -> Run:
@@ -109,14 +119,21 @@ class Assembly:
                 "frozen arrays: load the same ones": frozen_digest,
             }
         )
+        config = self.config
+        monitor = Monitor(
+            mesh, self.compiler.launches, config.bandwidth_monitor_interval, STEPS_AHEAD
+        )
+        monitor.exact_bytes = self.plan.exact_bytes
+        state = self._engine.init(params, model_state)
         run = Run(
             self._engine,
-            mesh,
+            monitor,
             self.optimizer.schedule,
-            self._engine.init(params, model_state),
+            state,
             frozen,
-            self.config.communication_timeout_ms,
+            config.communication_timeout_ms,
         )
+        run.progress.plan = self._first_plan
         run.progress.length = self.training.max_steps
         return run
 
@@ -150,10 +167,9 @@ class Assembly:
         widened = self.training.mixed_precision and is_float(like) and like.dtype.itemsize < 4
         return like.update(dtype=jnp.dtype(jnp.float32)) if widened else like
 
-    def _make_engine(self) -> Engine:
-        config, training, optimizer = self.config, self.training, self.optimizer
+    def _refuse_wrapped_optimizer(self) -> None:
         nodes = jax.tree.leaves(
-            jax.eval_shape(optimizer.init, self._like[0]),
+            jax.eval_shape(self.optimizer.init, self._like[0]),
             is_leaf=lambda x: isinstance(x, ReductionState),
         )
         if any(isinstance(node, ReductionState) for node in nodes):
@@ -161,16 +177,3 @@ class Assembly:
                 "The trainer reduces gradients itself: pass the optimizer without jd.distributed, "
                 "and the compressor in DistributedConfig."
             )
-        reduction = config.reduction(training.seed)
-        apart = config.local_steps or config.async_param_updates
-        sync = every_step(
-            Rule(optimizer.init, optimizer.observe, optimizer.update, optimizer.unscheduled()),
-            Reduction() if apart else reduction,
-        )
-        step = Step(self.objective, sync, training.seed, training.ema_decay, bool(apart))
-        if not apart:
-            return EveryStep(step, self.compiler, self._like, config.shard_optimizer_state)
-        diloco = config.local_steps or DiLoCo(every=1, gain=True)
-        return Rounds(
-            step, self.compiler, self._like, diloco, reduction, config.async_param_updates
-        )

@@ -20,6 +20,16 @@ class Batch(NamedTuple):
     """One more row for each device, if the rows do not divide; else `None`."""
     real: jax.Array | None
     """For each device, 1 if its extra row is an example and 0 if it is padding."""
+    counts: jax.Array | None = None
+    """For uneven shares: how many micro-batches, the first axis of `even`, each device has."""
+
+
+class Shares(NamedTuple):
+    """Uneven shares of a batch, in micro-batches of `unit` rows, padded to `capacity` rows."""
+
+    sizes: tuple[int, ...]
+    unit: int
+    capacity: int
 
 
 class Rows(NamedTuple):
@@ -103,6 +113,14 @@ class Placer:
         real = self._mine < left_over
         extra = rows.take(np.where(real, each * self.devices + self._mine, 0))
         return Batch(even, self._put(extra), self._put(real.astype(np.float32)))
+
+    def uneven(self, rows: Rows, shares: Shares) -> Batch:
+        """Each device gets as many rows as its share. The padding after them is never read."""
+        sizes = np.array(shares.sizes)
+        starts, mine = (np.cumsum(sizes) - sizes)[self._mine, None], sizes[self._mine, None]
+        taken = rows.take((starts + np.minimum(np.arange(shares.capacity), mine - 1)).ravel())
+        even = jax.tree.map(lambda x: x.reshape(-1, shares.unit, *x.shape[1:]), taken)
+        return Batch(self._put(even), None, None, self._put(mine[:, 0] // shares.unit))
 
     def _can_move(self, arrays: PyTree) -> bool:
         """Whether JAX can move the arrays between devices without asking other processes."""

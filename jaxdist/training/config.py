@@ -11,9 +11,11 @@ from jaxdist.compression.compressor import Compressor
 from jaxdist.compression.one_bit import OneBit
 from jaxdist.compression.reduction import Reduction
 from jaxdist.compression.top_k import at_density
+from jaxdist.memory import MemoryAllocationStrategy
 from jaxdist.optim.diloco import DiLoCo
 from jaxdist.settings import Count, Fraction, Settings, value_of
 from jaxdist.training.soundness import refuse_unsound
+from jaxdist.tuning.batching import DynamicBatching
 
 _UNSET_RATIO = 0.1  # told apart by identity from a ratio that a user gave
 
@@ -34,7 +36,14 @@ class DistributedConfig(Settings):
     async_param_updates: bool = False
     local_steps: Annotated[DiLoCo | None, value_of(DiLoCo, None)] = None
     shard_optimizer_state: bool = False
+    adaptive_communication: bool = False
+    bandwidth_monitor_interval: Count = 100
     communication_timeout_ms: Count = DEFAULT_TIMEOUT_MS
+    dynamic_batching: Annotated[DynamicBatching | None, value_of(DynamicBatching, None)] = None
+    memory: Annotated[MemoryAllocationStrategy | None, value_of(MemoryAllocationStrategy, None)] = (
+        None
+    )
+    auto_tuning: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +80,16 @@ class DistributedConfig(Settings):
         if self.gradient_compression is True:
             return at_density(self.compression_ratio)
         return self.gradient_compression or None
+
+    @property
+    def apart(self) -> bool:
+        """Whether replicas train apart between exchanges."""
+        return bool(self.local_steps or self.async_param_updates)
+
+    @property
+    def can_shard(self) -> bool:
+        """Whether all devices run one optimizer, whose state they could share out."""
+        return not (self.apart or (self.compressor and self.compressor.acts_on == "update"))
 
     @property
     def node_size(self) -> int | None:

@@ -1,7 +1,8 @@
 """Compiles a `Step` for a mesh, when devices synchronise at every step."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 from jax import P
@@ -11,6 +12,7 @@ from jaxdist.collectives import per_device
 from jaxdist.collectives.all_reduce import all_reduce
 from jaxdist.collectives.axes import Axes
 from jaxdist.mesh import AXES
+from jaxdist.monitor.programs import Launches, Program
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
 from jaxdist.training.info import Info
@@ -21,22 +23,32 @@ from jaxdist.trees import PyTree
 _DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
-class Compiler(NamedTuple):
-    """Makes every program of a trainer."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compiler:
+    """Makes every program of a trainer. With `rehearsed`, a mesh's shape, they send nothing."""
 
     mesh: Mesh
     deterministic: bool
+    rehearsed: tuple[int, int] | None = None
+    launches: Launches = dataclasses.field(default_factory=Launches)
+
+    def program(
+        self,
+        function: Callable[..., Any],
+        out_specs: PyTree,
+        donate: tuple[int, ...] = (),
+        *,
+        is_step: bool = False,
+    ) -> Program:
+        """As `jit`, for a part of a step, which the monitor follows."""
+        options = self._options(out_specs, donate)
+        return Program(function, self.launches, is_step, self.rehearsed, **options)
 
     def jit(
         self, function: Callable[..., Any], out_specs: PyTree, donate: tuple[int, ...] = ()
     ) -> Any:
         """`function` compiled, with its results laid out as `out_specs`."""
-        return jax.jit(
-            function,
-            out_shardings=per_device.shardings(out_specs, self.mesh),
-            donate_argnums=donate,
-            compiler_options=_DETERMINISTIC if self.deterministic else None,
-        )
+        return jax.jit(function, **self._options(out_specs, donate))
 
     def mapped(
         self,
@@ -55,6 +67,13 @@ class Compiler(NamedTuple):
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
+
+    def _options(self, out_specs: PyTree, donate: tuple[int, ...]) -> dict[str, Any]:
+        return {
+            "out_shardings": per_device.shardings(out_specs, self.mesh),
+            "donate_argnums": donate,
+            "compiler_options": _DETERMINISTIC if self.deterministic else None,
+        }
 
 
 class Engine(Protocol):
@@ -77,6 +96,9 @@ class Engine(Protocol):
     def flush(self, state: State) -> tuple[State, list[jax.Array]]:
         """Brings every replica's progress into `state.params`."""
 
+    def working_bytes(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> int:
+        """What a step needs on one device beyond these, which may be shapes. It compiles."""
+
 
 class EveryStep:
     """One program per step."""
@@ -93,11 +115,10 @@ class EveryStep:
         self.specs = per_device.partition_specs(shapes, AXES)
         self._own_optimizer = per_device.is_per_device(shapes.sync.optimizer)
         if shard:
-            parts = compiler.mesh.shape["local"]
-            optimizer = jax.tree.map(lambda x: _over_node(x.shape, parts), shapes.sync.optimizer)
+            optimizer = optimizer_specs(shapes.sync.optimizer, compiler.mesh)
             self.specs = self.specs._replace(sync=self.specs.sync._replace(optimizer=optimizer))
         self._init = compiler.jit(init, self.specs, donate=(0, 1))
-        self.program = compiler.jit(self._run, (self.specs, P()), donate=(0,))
+        self.program = compiler.program(self._run, (self.specs, P()), (0,), is_step=True)
 
     def init(self, params: PyTree, model_state: PyTree) -> State:
         return self._init(params, model_state)
@@ -113,6 +134,9 @@ class EveryStep:
 
     def flush(self, state: State) -> tuple[State, list[jax.Array]]:
         return state, []
+
+    def working_bytes(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> int:
+        return self.program.working_bytes(state, frozen, batch, knobs)
 
     def _run(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> tuple[State, Info]:
         step = self._step
@@ -148,7 +172,11 @@ class EveryStep:
         return step.commit(state, exchanged, sync, knobs, sent, value_fn=value_fn)
 
 
-def _over_node(shape: tuple[int, ...], parts: int) -> P:
-    """Splits the first axis that divides among a node's devices."""
-    axis = next((i for i, length in enumerate(shape) if length and length % parts == 0), None)
-    return P() if axis is None else P(*[None] * axis, "local")
+def optimizer_specs(shapes: PyTree, mesh: Mesh) -> PyTree:
+    """Splits each array's first axis that divides among a node's devices."""
+
+    def spec(like: Any) -> P:
+        fits = (i for i, n in enumerate(like.shape) if n and n % mesh.shape["local"] == 0)
+        return P() if (axis := next(fits, None)) is None else P(*[None] * axis, "local")
+
+    return jax.tree.map(spec, shapes)

@@ -1,6 +1,8 @@
 """Evaluation: every example once, and never padding."""
 
 import collections
+import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +24,7 @@ class Evaluator:
     """Weighted means of a loss and its metrics over batches."""
 
     def __init__(self, objective: Objective, compiler: Compiler, best_metric: str) -> None:
-        def sums(inputs: Inputs, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        def sums(objective: Objective, inputs: Inputs, batch: Batch) -> Any:
             means, weight = objective.value(inputs, batch)
             if weight is None:
                 weight = jnp.float32(len(jax.tree.leaves(batch.even)[0]))
@@ -31,14 +33,24 @@ class Evaluator:
             weighted = {name: jnp.where(weight == 0, 0, x * weight) for name, x in values.items()}
             return all_reduce((weight, weighted), AXES, op="sum")
 
-        self._sums = compiler.mapped(sums, (P(), P(AXES)), P())
+        @functools.cache
+        def program(micro_batches: int | None) -> Any:
+            split = dataclasses.replace(
+                objective, micro_batches=micro_batches or objective.micro_batches
+            )
+            return compiler.mapped(functools.partial(sums, split), (P(), P(AXES)), P())
 
-    def __call__(self, inputs: Inputs, batches: Iterable[Batch]) -> dict[str, float]:
+        self._program = program
+
+    def __call__(
+        self, inputs: Inputs, batches: Iterable[Batch], micro_batches: int | None
+    ) -> dict[str, float]:
+        """`micro_batches` is a memory plan's, if there is one."""
         weight, totals = 0.0, collections.defaultdict[str, float](float, loss=0.0)
         pending: collections.deque[Any] = collections.deque()
         for batch in itertools.chain(batches, [None]):
             with this_job().watchdog.waiting():
-                pending += [] if batch is None else [self._sums(inputs, batch)]
+                pending += [] if batch is None else [self._program(micro_batches)(inputs, batch)]
                 # Each batch is read back once the next is on its way.
                 while len(pending) > (batch is not None):
                     share, sums = pending.popleft()

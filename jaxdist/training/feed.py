@@ -38,6 +38,8 @@ class Loaded(NamedTuple):
     batch: Batch
     examples: int
     """In the global batch."""
+    sizes: tuple[int, ...]
+    """Each device's share of them."""
 
 
 Load = Callable[[Rows], Loaded]

@@ -4,7 +4,6 @@ import collections
 import functools
 import logging
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +12,13 @@ import numpy as np
 
 from jaxdist.cluster.job import this_job
 from jaxdist.collectives.meter import Meter
+from jaxdist.monitor.monitor import Monitor
 from jaxdist.monitor.stats import Totals
 from jaxdist.training.info import Info
+from jaxdist.tuning.plan import STEPS_AHEAD
 
 logger = logging.getLogger("jaxdist")
 
-_STEPS_AHEAD = 4  # an unbounded queue holds every batch, and can deadlock simulated devices
 _MOST_FAILURES = 20  # above the 15 halvings that fp16's loss scale may need at the start
 
 
@@ -76,23 +76,30 @@ class StepResult:
 class Journal:
     """Turns each step's `Info` into a row of history, and keeps the totals."""
 
-    def __init__(
-        self, suspects: Sequence[str], clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, suspects: Sequence[str], monitor: Monitor) -> None:
         """`suspects` names what each value of a step's `first_bad` stands for."""
         self.rows: list[dict[str, Any]] = []
-        self.totals = Totals()
-        self._suspects, self._clock = suspects, clock
+        self.steps_ahead = STEPS_AHEAD
+        self._suspects, self._monitor, self._clock = suspects, monitor, monitor.clock
         self._pending: collections.deque[Any] = collections.deque()
         self._watchdog = this_job().watchdog
         self._since: float | None = None
         self._failures: Any = 0
         self._culprit = ""
 
+    @property
+    def totals(self) -> Totals:
+        """Of the steps that have been recorded."""
+        return self._monitor.totals
+
+    def is_idle(self) -> bool:
+        """Whether the devices have finished all that was launched. It does not wait."""
+        return not self._pending or self._pending[-1][2].rows.is_ready()
+
     def resume(self, rows: list[dict[str, Any]], totals: Totals) -> None:
         """Replaces all that is known with a checkpoint's."""
         self._pending.clear()
-        self.rows, self.totals, self._since, self._failures = rows, totals, None, 0
+        self.rows, self._monitor.totals, self._since, self._failures = rows, totals, None, 0
 
     def start_clock(self) -> None:
         """Counts time from now on, unless it is being counted."""
@@ -108,14 +115,14 @@ class Journal:
         """Takes a step that was just launched, and waits for the one a few before it."""
         result = StepResult(step, functools.partial(self.catch_up, step))
         self._pending.append((result, examples, info, sent))
-        self.catch_up(step - _STEPS_AHEAD)
+        self.catch_up(step - self.steps_ahead)
         return result
 
     def catch_up(self, step: float = math.inf) -> None:
         """Waits for the steps up to `step`, and records them."""
         while self._pending and self._pending[0][0].step <= step:
             result, examples, info, sent = self._pending[0]
-            with self._watchdog.waiting():
+            with self._watchdog.waiting(), self._monitor.timeline.doing("devices"):
                 reading, counts = info.read(), list(map(Meter.read, sent))
             self._pending.popleft()
             self._record(result, examples, reading, [reading.sent, *counts])
@@ -138,8 +145,8 @@ class Journal:
         )
 
     def _count(self, counts: Sequence[Any]) -> None:
-        self.totals.payload_bytes += sum(count.payload for count in counts)
-        self.totals.wire_bytes += sum(count.wire for count in counts)
+        for count in counts:
+            self._monitor.count(*count)
         if self._since is not None:
             now = self._clock()
             self.totals.seconds += now - self._since

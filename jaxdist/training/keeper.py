@@ -22,6 +22,8 @@ from jaxdist.monitor.stats import Totals
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.progress import Progress
 from jaxdist.training.run import Run, uninterrupted
+from jaxdist.training.status import StatusFile
+from jaxdist.tuning.plan import Plan
 
 logger = logging.getLogger("jaxdist")
 
@@ -33,8 +35,14 @@ class Keeper:
     """Nothing is written until the folder is known to be empty or this run's."""
 
     def __init__(
-        self, run: Run, training: TrainingParams, describe: Callable[[], dict[str, Any]]
+        self,
+        run: Run,
+        training: TrainingParams,
+        describe: Callable[[], dict[str, Any]],
+        follow: Callable[[Plan], None],
     ) -> None:
+        """`describe` gives the run's identity, and `follow` takes up a checkpoint's plan."""
+        self._follow = follow
         assert training.output_dir
         self._run, self._describe = run, functools.cache(describe)
         self.manager = SmartCheckpointManager(
@@ -45,6 +53,7 @@ class Keeper:
             max_checkpoints=training.max_checkpoints,
         )
         self.folder = RunFolder(self.manager.folder)
+        self.status = StatusFile(self.folder.path, run)
         self._data: dict[str, Any] = {}
         self._saved: tuple[str, int] | None = None
         """The checkpoint that the run last wrote or came from, and `run.changes` then."""
@@ -60,7 +69,8 @@ class Keeper:
             self._open(resume, data)
             self.held = True
             try:
-                yield
+                with self.status.kept() if resume else contextlib.nullcontext():
+                    yield
             finally:
                 self.held = False
                 self.folder.write_history(self._run.journal.rows)
@@ -71,17 +81,20 @@ class Keeper:
 
     def save_if_due(self) -> None:
         """Saves if the clock, the step or a signal asks for it. Call it once a step."""
-        if self.manager.should_checkpoint(self._run.progress.step):
+        run = self._run
+        unstable = self.manager.policy.adaptive_saves and run.monitor.telemetry.unstable()
+        if self.manager.should_checkpoint(run.progress.step, unstable=unstable):
             self.save()
         elif time.monotonic() >= self._history_due:
             self.folder.write_history(self._run.journal.rows)
+            self.status.update_now_and_then()
             self._history_due = time.monotonic() + _HISTORY_SECONDS
 
     def save(self) -> Path:
         """Starts to write a checkpoint, unless the last one is up to date."""
         run, manager = self._run, self.manager
-        with self.holding(None), uninterrupted():
-            run.journal.catch_up()
+        with run.monitor.timeline.doing("save"), self.holding(None), uninterrupted():
+            run.settle()
             manager.wait()
             best = run.progress.best
             if manager.current and self._saved == (manager.current, run.changes):
@@ -95,12 +108,17 @@ class Keeper:
             self._save_frozen()
             record = {
                 "identity": self._identity(),
-                "progress": dataclasses.asdict(run.progress),
+                "progress": run.progress.to_dict(),
+                "mesh": list(run.mesh.devices.shape),
                 "totals": dataclasses.asdict(run.journal.totals),
             }
             self._saved = name, run.changes
             return manager.create_checkpoint(
-                run.progress.step, run.state, metadata=record, keep=[best.checkpoint]
+                run.progress.step,
+                run.state,
+                metadata=record,
+                keep=[best.checkpoint],
+                wait=not run.progress.plan.background_saves,
             )
 
     def _save_frozen(self) -> None:
@@ -159,7 +177,10 @@ class Keeper:
             )
         progress = Progress.from_dict(record["progress"])
         rows = self.folder.history_until(progress.step)
+        if changes or record["mesh"] != list(run.mesh.devices.shape):
+            progress.plan = run.progress.plan  # the saved one was tuned for another job
         with uninterrupted():
+            self._follow(progress.plan)
             state = run.state
             if changes:  # what the checkpoint lacks starts afresh from its weights
                 weights = {"params": state.params, "model_state": state.model_state}

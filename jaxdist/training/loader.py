@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxdist.cluster.job import require_same
 from jaxdist.cluster.launcher import RESIZED_AT
-from jaxdist.training.batches import Placer, Rows
+from jaxdist.training.batches import Batch, Placer, Rows, Shares
 from jaxdist.training.feed import SAME_DATA, Loaded
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.sources import Source, digest_of, is_indexed, source_of
@@ -26,6 +26,8 @@ class Loader:
         self._placer = Placer(mesh, per_process)
         self.same_data = self._placer.shares == 1
         """Whether every process passes the same data."""
+        self.shares: Shares | None = None
+        """How whole training batches are shared, where that is uneven."""
         self._usual, self._compared = training.batch_size, jax.process_count() == 1
         if training.batch_size:
             require_divisible(training.batch_size, mesh.size, training)
@@ -56,7 +58,21 @@ class Loader:
 
     def load(self, rows: Rows) -> Loaded:
         """A batch of any size."""
-        return Loaded(self._placer(rows), rows.count * self._placer.shares)
+        each, left_over = divmod(rows.count, devices := self._placer.devices)
+        sizes = ((each + 1,) * left_over + (each,) * (devices - left_over)) * self._placer.shares
+        return Loaded(self._placer(rows), rows.count * self._placer.shares, sizes)
+
+    def usual_batch(self, loaded: Loaded) -> Batch:
+        """The shapes of a batch of the usual size, evenly shared, with the fields of `loaded`."""
+        batch, rows = loaded.batch, max((self._usual or 0) // self._devices, 1) * self._devices
+
+        def shape(x: jax.Array) -> jax.ShapeDtypeStruct:
+            rest = x.shape[1 if batch.counts is None else 2 :]
+            return jax.ShapeDtypeStruct((rows, *rest), x.dtype, sharding=x.sharding)
+
+        return Batch(
+            jax.tree.map(shape, batch.extra if batch.even is None else batch.even), None, None
+        )
 
     def for_training(self, rows: Rows) -> Loaded:
         """As `load`, but the usual size, which is the first batch's if none is set, must divide."""
@@ -64,6 +80,8 @@ class Loader:
             examples = rows.count * self._placer.shares
             require_divisible(examples, self._devices, self._training)
             self._usual = examples
+        if self.shares and rows.count == sum(self.shares.sizes):
+            return Loaded(self._placer.uneven(rows, self.shares), rows.count, self.shares.sizes)
         return self.load(rows)
 
     def for_step(self, rows: Rows) -> Loaded:

@@ -9,6 +9,7 @@ from jaxdist.training.feed import Feed, Loaded, Position
 from jaxdist.training.journal import StepResult
 from jaxdist.training.keeper import Keeper
 from jaxdist.training.params import TrainingParams
+from jaxdist.training.pilot import Pilot
 from jaxdist.training.run import Run, uninterrupted
 
 logger = logging.getLogger("jaxdist")
@@ -19,6 +20,7 @@ class Loop:
     """One call of `fit`."""
 
     run: Run
+    pilot: Pilot
     training: TrainingParams
     feed: Feed
     keeper: Keeper | None
@@ -42,6 +44,7 @@ class Loop:
         run.raise_if_failing()
         if run.flush() or run.progress.evaluated != run.progress.step:
             self._evaluate(patience=False, plateau=False)
+        self.pilot.conclude()
         self._save()
 
     def _set_length(self) -> None:
@@ -65,7 +68,8 @@ class Loop:
         if 0 < self.training.patience <= progress.patience.stale:
             logger.info("Stopped early: the best evaluation was at step %s.", progress.best.step)
             return None
-        return self.feed.upcoming(progress.position, progress.step)
+        with self.run.monitor.timeline.doing("input"):
+            return self.feed.upcoming(progress.position, progress.step)
 
     def _step(self) -> bool:
         run, training = self.run, self.training
@@ -74,7 +78,7 @@ class Loop:
             if not (upcoming := self._upcoming()):
                 return False
             loaded, after = upcoming
-            result = run.step(loaded, after)
+            result = self.pilot.step(loaded, after)
             self.feed.advance()
             if self.feed.is_end(after, result.step):  # so that the last evaluation sees all of it
                 run.flush()
@@ -99,7 +103,6 @@ class Loop:
         run, training, progress = self.run, self.training, self.run.progress
         results = self.validate()
         value = results[training.best_metric]
-        run.journal.catch_up()
         if run.journal.rows:
             run.journal.rows[-1]["validation"] = results
         payload = run.journal.totals.payload_bytes

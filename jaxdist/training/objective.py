@@ -114,7 +114,7 @@ class Objective:
 
         count = 0 if batch.even is None else len(jax.tree.leaves(batch.even)[0])
         size = max(1, -(-count // self.micro_batches))
-        full, rest = divmod(count, size)
+        full, rest = divmod(count, size) if batch.counts is None else (0, 0)
         if full == 1 and not rest and batch.extra is None:
             return part(0, batch.even)
 
@@ -129,13 +129,17 @@ class Objective:
                 lambda x: jnp.where(weight == 0, 0, widen(x) * weight), means
             ), weight
 
+        def one_of_size(number: Any, rows: PyTree) -> Any:
+            return weighted(part(number, rows), size)
+
         if full:
             micro = jax.tree.map(
                 lambda x: x[: full * size].reshape(full, size, *x.shape[1:]), batch.even
             )
-            sums.append(
-                _sum_over(lambda number, rows: weighted(part(number, rows), size), micro, full)
-            )
+            sums.append(_sum_over(one_of_size, micro, full))
+        if batch.counts is not None:
+            size = jax.tree.leaves(batch.even)[0].shape[1]
+            sums.append(_sum_over(one_of_size, batch.even, batch.counts[0]))
         if rest:
             rows = jax.tree.map(lambda x: x[full * size :], batch.even)
             sums.append(weighted(part(full, rows), rest))
@@ -148,20 +152,21 @@ class Objective:
         if means.grads is not None:
             grads = jax.tree.map(lambda g, p: g.astype(p.dtype), means.grads, inputs.params)
             means = means._replace(grads=grads)
-        return means, weight if any(given_weight) or batch.extra is not None else None
+        equal = not any(given_weight) and batch.extra is None and batch.counts is None
+        return means, None if equal else weight
 
 
-def _sum_over(function: Callable[[Any, PyTree], PyTree], stacked: PyTree, count: int) -> PyTree:
+def _sum_over(function: Callable[[Any, PyTree], PyTree], stacked: PyTree, count: Any) -> PyTree:
     """The sum of `function(number, rows)`, with one micro-batch's activations alive at a time."""
     function = jax.jit(function)  # traced once, for its shapes and for the loop
-    numbers = jnp.arange(count)
-    shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], (numbers, stacked)))
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    return lax.scan(
-        lambda total, own: (jax.tree.map(jnp.add, total, function(*own)), None),
-        zeros,
-        (numbers, stacked),
-    )[0]
+
+    def one(number: Any) -> PyTree:
+        return function(number, jax.tree.map(lambda x: x[number], stacked))
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(one, jnp.int32(0)))
+    return lax.fori_loop(
+        0, count, lambda i, total: jax.tree.map(jnp.add, total, one(jnp.int32(i))), zeros
+    )
 
 
 def _alone(function: Callable[[], PyTree]) -> PyTree:

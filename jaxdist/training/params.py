@@ -73,6 +73,7 @@ class TrainingParams(Settings):
     seed: Annotated[Natural, pydantic.Field(lt=2**32)] = 42
     shuffle: bool = True
     curriculum: tuple[Annotated[Stage, pydantic.PlainValidator(_stage)], ...] | None = None
+    profile_interval: Natural = 0
     deterministic: bool = False
     distributed: Annotated[ClusterSpec | None, value_of(ClusterSpec, None)] = None
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from jaxdist.optim.schedules import Plateau
 from jaxdist.training.feed import Position
+from jaxdist.tuning.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Progress:
     patience: Best = dataclasses.field(default_factory=Best)
     """As `best`, without a run's closing evaluation, which a longer run would not have made."""
     plateau: Plateau = dataclasses.field(default_factory=Plateau)
+    plan: Plan = dataclasses.field(default_factory=Plan)
 
     def forget(self, changes: list[str]) -> None:
         """Drops what `changes` of the run's identity have made meaningless."""
@@ -59,13 +61,18 @@ class Progress:
             self.best, self.patience, self.plateau = Best(), Best(), Plateau(self.plateau.scale)
             self.evaluated = self.evaluated_payload = None
 
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data."""
+        return dataclasses.asdict(self) | {"plan": self.plan.to_dict()}
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, through JSON."""
+        """The inverse of `to_dict`, through JSON."""
         nested: dict[str, Any] = {
             "position": Position(*fields["position"]),
             "best": Best(**fields["best"]),
             "patience": Best(**fields["patience"]),
             "plateau": Plateau(**fields["plateau"]),
+            "plan": Plan.from_dict(fields["plan"]),
         }
         return cls(**fields | nested)

@@ -1,6 +1,6 @@
 """Compiles a `Step` for replicas that train apart: local steps, delayed updates, or both.
 
-A delayed update is a round of one step whose transfer overlaps the next round.
+A delayed update is a round of one step whose transfer overlaps the next step.
 """
 
 import functools
@@ -66,7 +66,10 @@ class Rounds:
         self._local_step = functools.cache(self._compile_local_step)
         self._turn = [self._compile_turn(index) for index in range(len(groups))]
         self._send = [
-            compiler.mapped(fragment.send, (turn,), _arrival_specs(turn))
+            compiler.program(
+                compiler.on_each_device(fragment.send, (turn,), _arrival_specs(turn)),
+                _arrival_specs(turn),
+            )
             for fragment, turn in zip(self._fragments, self.specs.rounds.turns, strict=True)
         ]
         self._fence = compiler.jit(lambda step: step + 1, P())
@@ -86,8 +89,7 @@ class Rounds:
         self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, number: int
     ) -> tuple[State, Info, list[jax.Array]]:
         outgoing = {i: state.rounds.turns[i] for i, arrival in self._waiting.items() if not arrival}
-        gains = [turn.sample for turn in state.rounds.turns], state.rounds.gain_limit
-        arguments = (state.step, state.sync, state.rounds.own), frozen, batch, knobs, gains
+        arguments = _local_arguments(state, frozen, batch, knobs)
         exact = number <= self._exact_steps
         if outgoing and not exact and self._can_send_from_thread(arguments):
             # Gloo matches collectives by their order, so none may run beside these: what was
@@ -122,6 +124,15 @@ class Rounds:
                 state = self._take_turn(state, index, sent)
         return state, sent
 
+    def working_bytes(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> int:
+        shared, turns = Point(state.params, state.model_state), state.rounds.turns
+        local = self._local_step(False)
+        needs = [local.working_bytes(*_local_arguments(state, frozen, batch, knobs), {})]
+        for turn, program, send in zip(turns, self._turn, self._send, strict=True):
+            needs.append(program.working_bytes(shared, state.rounds.own, turn, None, state.step))
+            needs[0] += send.working_bytes(turn) if self._overlap else 0
+        return max(needs)
+
     def _take_turn(self, state: State, index: int, sent: list[jax.Array]) -> State:
         """Merges what was under way for a fragment, and sends what is new."""
         turns, arrival = list(state.rounds.turns), None
@@ -150,7 +161,7 @@ class Rounds:
         if self.sends_from_thread is None:
             on_cpu = self._compiler.mesh.devices.flat[0].platform == "cpu"
             self.sends_from_thread = on_cpu and not _COLLECTIVE.search(
-                self._local_step(False).lower(*arguments, {}).as_text()
+                self._local_step(False).jitted.lower(*arguments, {}).as_text()
             )
         return self.sends_from_thread
 
@@ -196,12 +207,10 @@ class Rounds:
         replica = P(), self.specs.sync, self.specs.rounds.own
         turns = {index: self.specs.rounds.turns[index] for index in sending}
         arrivals = {index: _arrival_specs(turn) for index, turn in turns.items()}
-        return self._compiler.mapped(
-            run,
-            (replica, P(), P(AXES), P(), P(), turns),
-            (replica, P(), P(AXES), arrivals),
-            donate=(0,),
-        )
+        out_specs = replica, P(), P(AXES), arrivals
+        in_specs = replica, P(), P(AXES), P(), P(), turns
+        mapped = self._compiler.on_each_device(run, in_specs, out_specs)
+        return self._compiler.program(mapped, out_specs, (0,), is_step=True)
 
     def _compile_turn(self, index: int) -> Any:
         fragment = self._fragments[index]
@@ -228,7 +237,12 @@ class Rounds:
             in_specs = *state, arguments[3] and _arrival_specs(state[2]), P()
             return self._compiler.on_each_device(run, in_specs, (*state, P()))(*arguments)
 
-        return self._compiler.jit(mapped, (*state, P()), donate=(0, 1, 2))
+        return self._compiler.program(mapped, (*state, P()), (0, 1, 2))
+
+
+def _local_arguments(state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> tuple[Any, ...]:
+    gains = [turn.sample for turn in state.rounds.turns], state.rounds.gain_limit
+    return (state.step, state.sync, state.rounds.own), frozen, batch, knobs, gains
 
 
 def _arrival_specs(turn: Turn) -> Any:

@@ -9,14 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax import P
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from jaxdist.cluster.job import this_job
+from jaxdist.monitor.monitor import Monitor
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.optim.schedules import Schedule
 from jaxdist.training.engine import Engine
 from jaxdist.training.feed import Loaded, Position
 from jaxdist.training.journal import Journal, NonFiniteError, StepResult
+from jaxdist.training.objective import Inputs
 from jaxdist.training.progress import Progress
 from jaxdist.training.step import State
 from jaxdist.trees import PyTree, named_leaves
@@ -28,14 +30,19 @@ class Run:
     def __init__(
         self,
         engine: Engine,
-        mesh: Mesh,
+        monitor: Monitor,
         schedule: Schedule,
         state: State,
         frozen: PyTree,
         timeout_ms: int,
     ) -> None:
         self._watchdog, self._timeout = this_job().watchdog, timeout_ms / 1e3
-        self.engine, self.mesh, self.schedule = engine, mesh, schedule
+        self.engine, self.monitor, self.mesh, self.schedule = (
+            engine,
+            monitor,
+            monitor.mesh,
+            schedule,
+        )
         self.state, self.frozen = state, frozen
         self.progress = Progress()
         self.changes = 0
@@ -43,7 +50,8 @@ class Run:
         self.journal = Journal(
             [f"the gradient of {path or 'params'!r}" for path, _ in named_leaves(state.params)]
             + [f"model_state {path!r}" for path, _ in named_leaves(state.model_state)]
-            + ["the loss", "the gradient's norm"]
+            + ["the loss", "the gradient's norm"],
+            monitor,
         )
         self._knobs: tuple[Any, Knobs] | None = None
 
@@ -53,11 +61,21 @@ class Run:
         self.journal.start_clock()
         with self._watchdog.stepping(self._timeout):
             self.state, info, sent = self.engine.step(
-                self.state, self.frozen, loaded.batch, self._current_knobs(), number
+                self.state, self.frozen, loaded.batch, self.current_knobs(), number
             )
         self.progress.step, self.progress.position = number, position or self.progress.position
         self.changes += 1
         return self.journal.add(number, loaded.examples, info, sent)
+
+    def settle(self) -> None:
+        """Waits until the devices are idle."""
+        self.journal.catch_up()
+        with self._watchdog.waiting():
+            jax.block_until_ready(self.state)
+
+    def inputs(self) -> Inputs:
+        """What the loss is given in evaluation."""
+        return Inputs(self.state.params, self.state.model_state, self.frozen, None)
 
     def flush(self) -> bool:
         """Synchronises replicas that are apart, and says whether any were."""
@@ -85,7 +103,8 @@ class Run:
                     "checkpoint holds these weights."
                 )
 
-    def _current_knobs(self) -> Knobs:
+    def current_knobs(self) -> Knobs:
+        """What the host sets of the next step."""
         values = self.progress.length, self.progress.plateau.scale
         if self._knobs is None or self._knobs[0] != values:
             if values[0] is None and self.schedule.needs_length:

@@ -1,6 +1,7 @@
 """A scan over layers that the trainer can cut into recomputed segments."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxdist.trees import PyTree, named_leaves
 
 # Part of jit's cache key, so that a jitted model is traced again under another setting.
 _segments = jax.make_user_context(None)
+ROOT_OF_DEPTH = -1
+"""The number of segments that needs the least memory."""
 _SCOPE = "jaxdist_recompute"
 
 
@@ -64,7 +67,11 @@ def sequential(
 
     if not _segments.value:
         return segment(x, stacked)[0]
-    count = min(_segments.value, depth)
+    count = (
+        math.isqrt(depth - 1) + 1
+        if _segments.value == ROOT_OF_DEPTH
+        else min(_segments.value, depth)
+    )
     length, longer = divmod(depth, count)
     start = 0
     for number, size in ((longer, length + 1), (count - longer, length)):

@@ -1,6 +1,7 @@
 """The one place that refuses combinations of options."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from jaxdist.collectives.pipelined import Pipelined
 
@@ -14,11 +15,13 @@ def refuse_unsound(
     training: "TrainingParams | None" = None,
     *,
     validation: bool = True,
+    gradients_only: bool = False,
 ) -> None:
     """Raises `ValueError`, naming both options, for a pair that cannot work or would do nothing.
 
     Args:
         validation: whether the run has validation data, where that is known.
+        gradients_only: it is for a `GradientTrainer`.
     """
     compressor, strategy = config.compressor, config.sync_strategy
     depth = (strategy.depth or config.pipeline_depth) if isinstance(strategy, Pipelined) else 2
@@ -26,7 +29,7 @@ def refuse_unsound(
         config.shard_optimizer_state,
         "each replica needs its own whole optimizer",
     )
-    rules = [
+    rules: list[tuple[Any, str, str, str]] = [
         (
             config.ratio_is_set and config.gradient_compression is not True,
             f"compression_ratio={config.compression_ratio}",
@@ -50,6 +53,7 @@ def refuse_unsound(
     for name in (name for name, value in apart.items() if value):
         rules += [
             (sharded, "shard_optimizer_state", name, own_optimizer),
+            (config.dynamic_batching, "dynamic_batching", name, "replicas' changes weigh the same"),
             (
                 compressor is not None and compressor.on == "gradient",
                 "gradient_compression with on='gradient'",
@@ -65,12 +69,42 @@ def refuse_unsound(
         ]
     rules.append(
         (
-            sharded and compressor is not None and compressor.acts_on == "update",
+            sharded and compressor and compressor.acts_on == "update",
             "shard_optimizer_state",
             f"gradient_compression={compressor}, which acts on='update'",
             own_optimizer,
         )
     )
+    rules.append(
+        (
+            config.adaptive_communication and compressor,
+            "adaptive_communication",
+            "gradient_compression",
+            "a strategy can change what a compressor sees, and so the result",
+        )
+    )
+    if gradients_only:
+        unusable = apart | {
+            "memory": config.memory,
+            "on='update'": compressor and compressor.on == "update",
+        }
+        reason = "it sees only gradients, so use jd.Trainer"
+        rules += [(on, name, "GradientTrainer", reason) for name, on in unusable.items()]
+    if training:
+        measuring = {
+            "adaptive_communication": config.adaptive_communication,
+            "dynamic_batching": config.dynamic_batching,
+            f"memory={config.memory}": config.memory and config.memory.measures,
+        }
+        reason = "it follows measurements, which differ from run to run"
+        rules += [
+            (on and training.deterministic, name, "deterministic", reason)
+            for name, on in measuring.items()
+        ]
+        rules += [
+            (config.memory and getattr(training, name), "memory", name, "the planner chooses it")
+            for name in ("gradient_accumulation", "checkpoints")
+        ]
     if training and not training.output_dir:
         rules += [
             (getattr(training, name), name, "output_dir=None", "there is nowhere to save")
@@ -87,3 +121,10 @@ def refuse_unsound(
     for unsound, first, second, reason in rules:
         if unsound:
             raise ValueError(f"{first} cannot be combined with {second}: {reason}.")
+
+
+def require_kind(name: str, value: object, kind: Any) -> None:
+    """Refuses an argument of another class."""
+    if not isinstance(value, kind):
+        wanted = "a function" if kind is Callable else f"a jd.{kind.__name__}"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.100}.")

@@ -69,7 +69,8 @@ class Step:
     ) -> tuple[Exchanged, SyncState]:
         """The half that runs on each device and communicates over `axes`."""
         scale = state.loss_scale and state.loss_scale.scale
-        own, weight = self.objective.gradient(self.inputs(state, frozen), batch, scale)
+        with jax.named_scope("compute"):
+            own, weight = self.objective.gradient(self.inputs(state, frozen), batch, scale)
         extra = {"knobs": knobs, "value": own.loss}
         riders = own._replace(grads=None)
         return self.sync.exchange(own.grads, state.params, state.sync, axes, extra, weight, riders)
@@ -102,6 +103,7 @@ class Step:
         # What the exchange changed is chosen between; what is yet to be computed, branched around.
         sync = select(counts, sync, state.sync)
 
+        @jax.named_scope("update")
         def update(params: PyTree, model_state: PyTree, optimizer: Any, ema: PyTree) -> Any:
             updates, after = self.sync.finish(exchanged, params, optimizer, extra)
             params = optax.apply_updates(params, updates)

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxdist.cluster.job import require_same
 from jaxdist.cluster.startup import initialize
-from jaxdist.monitor.stats import TrainingStats
 from jaxdist.training.assembly import Assembly
 from jaxdist.training.batches import rows_of
 from jaxdist.training.config import DistributedConfig
@@ -21,16 +20,18 @@ from jaxdist.training.journal import StepResult
 from jaxdist.training.keeper import Keeper, Resume
 from jaxdist.training.loader import Loader
 from jaxdist.training.loop import Loop
-from jaxdist.training.objective import Inputs
+from jaxdist.training.monitored import Monitored
 from jaxdist.training.params import TrainingParams
+from jaxdist.training.pilot import Pilot
 from jaxdist.training.run import uninterrupted
-from jaxdist.training.soundness import refuse_unsound
+from jaxdist.training.soundness import refuse_unsound, require_kind
 from jaxdist.training.sources import Source
 from jaxdist.training.weights import copy_out
 from jaxdist.trees import PyTree
+from jaxdist.tuning.plan import Plan
 
 
-class Trainer:
+class Trainer(Monitored):
     """Trains `params` on all devices. With several processes, each makes the same calls.
 
     Args:
@@ -64,10 +65,10 @@ class Trainer:
     ) -> None:
         self.config = DistributedConfig() if config is None else config
         self.training = TrainingParams() if training is None else training
-        _require("config", self.config, DistributedConfig)
-        _require("training", self.training, TrainingParams)
-        _require("loss_fn", loss_fn, Callable)
-        _require("eval_fn", loss_fn if eval_fn is None else eval_fn, Callable)
+        require_kind("config", self.config, DistributedConfig)
+        require_kind("training", self.training, TrainingParams)
+        require_kind("loss_fn", loss_fn, Callable)
+        require_kind("eval_fn", loss_fn if eval_fn is None else eval_fn, Callable)
         refuse_unsound(self.config, self.training)
         initialize(self.training.distributed)
         trees = params, model_state, frozen
@@ -82,8 +83,10 @@ class Trainer:
             self._evaluator = Evaluator(objective, parts.compiler, self.training.best_metric)
         tagged = {"tags": {str(k): repr(v) for k, v in (tags or {}).items()}}
         self._run = parts.start(donate)
+        self.monitor = self._run.monitor
+        self._pilot = Pilot(self._run, parts.blueprint, parts.compiler, self._loader)
         self._keeper = (
-            Keeper(self._run, self.training, lambda: parts.identity() | tagged)
+            Keeper(self._run, self.training, lambda: parts.identity() | tagged, self._pilot.resume)
             if self.training.output_dir
             else None
         )
@@ -92,9 +95,10 @@ class Trainer:
 
     def step(self, batch: PyTree) -> StepResult:
         """Launches one step on a pytree of arrays with a row per example. It does not wait."""
+        self.monitor.timeline.switch("input")  # as all is from now until the next launch
         loaded = self._loader.for_step(rows_of(batch))
         with uninterrupted():
-            result = self._run.step(loaded)
+            result = self._pilot.step(loaded)
         self._run.raise_if_failing()
         if self._keeper and self._driven:
             self._keeper.save_if_due()
@@ -139,7 +143,7 @@ class Trainer:
         run, loader, hooks = self._run, self._loader, list(hooks)
         _require_resume(resume)
         for hook in hooks:
-            _require("Each of hooks", hook, Callable)
+            require_kind("Each of hooks", hook, Callable)
         refuse_unsound(self.config, self.training, validation=val is not None)
         held_out = None if val is None else loader.open_for_evaluation(val, repeated=True)
         validate = self._evaluation(held_out) if held_out else None
@@ -154,17 +158,30 @@ class Trainer:
         require_same({SAME_DATA: data})
         data |= {"validation": loader.identity(held_out)} if held_out else {}
         rate = self._parts.optimizer.learning_rate
-        with self._keeper.holding(resume, data) if self._keeper else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._keeper:
+                stack.enter_context(self._keeper.holding(resume, data))
             display = Display(run.progress.step, feed.length, progress)
+            stack.callback(lambda: display.close(run.journal.rows))
+            for hook in hooks:
+                if hasattr(hook, "close"):
+                    stack.callback(hook.close, self)
+            stack.callback(self.monitor.timeline.switch, "aside")
+            stack.callback(run.journal.stop_clock)
+            self.monitor.timeline.switch("host")
             bound = [functools.partial(hook, self) for hook in hooks]
             base_rate = None if callable(rate) else rate
-            try:
-                Loop(
-                    run, self.training, feed, self._keeper, validate, bound, base_rate, display
-                ).fit()
-            finally:
-                run.journal.stop_clock()
-                display.close(run.journal.rows)
+            Loop(
+                run,
+                self._pilot,
+                self.training,
+                feed,
+                self._keeper,
+                validate,
+                bound,
+                base_rate,
+                display,
+            ).fit()
         return list(run.journal.rows)
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -189,10 +206,29 @@ class Trainer:
         self._run.progress.length = self.training.max_steps or self._run.progress.length
         return self._run.progress.step
 
-    def get_training_stats(self) -> TrainingStats:
-        """The run's totals. It waits for the steps that were launched."""
-        self._run.journal.catch_up()
-        return self._run.journal.totals.stats(self._parts.plan.exact_bytes)
+    def optimize_hyperparameters(
+        self,
+        trial: Callable[[Any], float] | None = None,
+        *,
+        space: Callable[[Any], Any] | None = None,
+        n_trials: int = 20,
+        seed: int = 0,
+    ) -> Any:
+        """As `GradientTrainer`'s, but a run keeps its optimizer: use the result in a new one."""
+        scheduled = self._parts.optimizer
+        if not self.config.auto_tuning:
+            return scheduled.optimizer
+        return self._search(scheduled.ready(), trial, space, n_trials, seed)
+
+    @property
+    def history(self) -> Sequence[dict[str, Any]]:
+        """The rows of the steps that are known to have ended. It does not wait."""
+        return self._run.journal.rows
+
+    @property
+    def plan(self) -> Plan:
+        """What the tuners have chosen."""
+        return self._run.progress.plan
 
     @property
     def params(self) -> PyTree:
@@ -215,6 +251,9 @@ class Trainer:
         """All that is on the devices, for inspection. The next step deletes these arrays."""
         return self._run.state
 
+    def _catch_up(self) -> None:
+        self._run.settle()
+
     def _evaluation(self, source: Source) -> Callable[[], dict[str, float]]:
         evaluator, loader = self._evaluator, self._loader
         if evaluator is None:
@@ -224,10 +263,15 @@ class Trainer:
             )
 
         def evaluate() -> dict[str, float]:
-            state = self._run.state
             batches = read_pass(source, 0, 0, loader.load, compare=loader.same_data, whole=True)
-            inputs = Inputs(state.params, state.model_state, self._run.frozen, None)
-            return evaluator(inputs, (loaded.batch for loaded, _ in batches))
+            self._run.journal.catch_up()
+            layout = self.plan.layout
+            with self.monitor.timeline.doing("aside"):
+                return evaluator(
+                    self._run.inputs(),
+                    (x.batch for x, _ in batches),
+                    layout.micro_batches if layout else None,
+                )
 
         return evaluate
 
@@ -235,12 +279,6 @@ class Trainer:
         if self._keeper is None:
             raise ValueError(f"{action}() needs a folder: set TrainingParams(output_dir=...).")
         return self._keeper
-
-
-def _require(name: str, value: object, kind: Any) -> None:
-    if not isinstance(value, kind):
-        wanted = "a function" if kind is Callable else f"a jd.{kind.__name__}"
-        raise ValueError(f"{name} must be {wanted}, not {value!r:.100}.")
 
 
 def _require_resume(resume: object) -> None:

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist.collectives.wire import Wire
 from jaxdist.trees import PyTree
 
 
-def computed_once(function: Callable[[], PyTree], wire: Wire) -> PyTree:
+def computed_once(function: Callable[[], PyTree], names: tuple[str, ...]) -> PyTree:
     """The result of `function`, written to memory before anything reads it.
 
     Otherwise XLA may drop a cast and its inverse, and on a CPU it repeats a decoder inside each of
@@ -30,4 +29,4 @@ def computed_once(function: Callable[[], PyTree], wire: Wire) -> PyTree:
         )
 
     # The barrier lasts long enough to hide that a single device's index is a constant.
-    return lax.cond(lax.optimization_barrier(lax.axis_index(wire.axes.names)) >= 0, run, never)
+    return lax.cond(lax.optimization_barrier(lax.axis_index(names)) >= 0, run, never)

@@ -1,0 +1,143 @@
+"""Measures a trainer's memory, and plans its step under `DistributedConfig.memory`."""
+
+import logging
+import resource
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from jaxdist.cluster.job import this_job
+from jaxdist.collectives import per_device
+from jaxdist.memory import Budget, Reading
+from jaxdist.training.batches import Batch
+from jaxdist.training.blueprint import Blueprint
+from jaxdist.training.engine import Engine
+from jaxdist.training.rehearsal import bytes_on_a_device
+from jaxdist.training.run import Run
+from jaxdist.training.traits import traits_of
+from jaxdist.tuning.plan import Layout, Plan
+from jaxdist.tuning.planner import Footprint, Freedom, NoPlanError, choose_layout, use_of_the_rest
+
+logger = logging.getLogger("jaxdist")
+
+
+class Budgeting:
+    """Every process makes the same calls."""
+
+    def __init__(
+        self, run: Run, blueprint: Blueprint, engine_for: Callable[[Plan], Engine]
+    ) -> None:
+        self._run, self._blueprint, self._engine_for = run, blueprint, engine_for
+        self._footprints: dict[Layout, Footprint] = {}
+        self._read_at = run.monitor.clock()
+
+    def replan(self, plan: Plan, batch: Batch) -> tuple[Plan, Budget | None]:
+        """The plan for the strategy's budget now. `batch` has the usual size, evenly shared."""
+        budget = self._budget(plan)
+        if budget is None:
+            return plan, None
+        run, config = self._run, self._blueprint.config
+        traits = traits_of(self._blueprint, run, batch)
+        rows = jax.tree.leaves(batch.even)[0].shape[0] // run.mesh.size
+        freedom = Freedom(
+            rows if traits.splits_exactly else 1,
+            traits.has_layers,
+            config.can_shard and run.mesh.shape["local"] > 1,
+        )
+
+        def measure(layout: Layout) -> Footprint:
+            if layout not in self._footprints:
+                own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
+                self._footprints[layout] = Footprint(*this_job().decide(lambda x: x[0], own))
+            return self._footprints[layout]
+
+        try:
+            layout = choose_layout(budget, freedom, measure)
+        except NoPlanError as error:
+            if plan.budget_mb is None:
+                raise
+            layout = error.smallest  # a run that is under way goes on
+            budget = budget._replace(
+                mb=measure(layout).total, reason=f"nothing is smaller, and {budget.reason}"
+            )
+        footprint = measure(layout)
+        if layout != plan.layout or plan.budget_mb is None:
+            logger.info(
+                "Planned %s in %.1f MB of a budget of %.1f MB: %s.",
+                *(layout, footprint.total, budget.mb, budget.reason),
+            )
+        rest = use_of_the_rest(budget, footprint)
+        plan = plan.replace(layout=layout, planned_mb=footprint.total, budget_mb=budget.mb, **rest)
+        return plan, budget
+
+    def _budget(self, plan: Plan) -> Budget | None:
+        run, strategy, monitor = self._run, self._blueprint.config.memory, self._run.monitor
+        assert strategy
+        monitor.share()
+        window, self._read_at = monitor.clock() - self._read_at, monitor.clock()
+
+        def decide(everyone: list[Any]) -> Budget | None:
+            # Each device's capacity and use, from its process unless telemetry says otherwise.
+            measured = {device: facts for own in everyone for device, *facts in own}
+            recorded = monitor.telemetry.values("memory_usage", window)
+            nodes = [[device.id for device in node] for node in run.mesh.devices]
+            shares = [[recorded.get(d) or [measured[d][1]] for d in node] for node in nodes]
+            return strategy.budget(
+                Reading(
+                    min(sum(measured[d][0] for d in node) for node in nodes),
+                    tuple(max(values[-1] for values in node) for node in shares),
+                    max(max(values) for node in shares for values in node),
+                    plan.planned_mb,
+                    plan.budget_mb,
+                )
+            )
+
+        held = plan.planned_mb or bytes_on_a_device(run.state) * run.mesh.shape["local"] / 1e6
+        own = list(
+            _device_memory(
+                run.mesh.local_devices,
+                held / run.mesh.shape["local"],
+                bytes_on_a_device(run.state) / 1e6,
+            )
+        )
+        decided = this_job().decide(decide, own)
+        return decided and Budget(*decided)
+
+    def _footprint(self, engine: Engine, batch: Batch) -> Footprint:
+        run = self._run
+        shardings = jax.tree.broadcast(per_device.shardings(engine.specs, run.mesh), run.state)
+        state = jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s, weak_type=x.weak_type),
+            run.state,
+            shardings,
+        )
+        working = engine.working_bytes(state, run.frozen, batch, run.current_knobs())
+        sizes = [bytes_on_a_device(x) for x in ((state, run.frozen), batch, [state.params] * 2)]
+        return Footprint(*(n * run.mesh.shape["local"] / 1e6 for n in (*sizes, working)))
+
+
+def _device_memory(devices: list[Any], planned_mb: float, state_mb: float) -> Iterator[list[float]]:
+    """Each device's id, its megabytes, and the share of them that a step needs."""
+    for device in devices:
+        if (stats := device.memory_stats()) and stats.get("bytes_limit"):
+            capacity = stats["bytes_limit"] / 1e6
+            others = max(stats["bytes_in_use"] / 1e6 - state_mb, 0)
+        else:  # processors share what the host can still give
+            capacity, others = _host_megabytes() / len(devices) + state_mb, 0
+        yield [device.id, capacity, min((planned_mb + others) / capacity, 1.0)]
+
+
+def _host_megabytes() -> float:
+    """What this process can still allocate, under its own limits and its container's."""
+    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    limits = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", used.rss)}
+    for kind, taken in limits.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free.append(limit - taken)
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        free.append(int(text) - used.rss)
+    return max(min(free), 1) / 1e6

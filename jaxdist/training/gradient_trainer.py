@@ -1,0 +1,239 @@
+"""For callers who own the parameters, and compute each device's gradient themselves."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdist.checkpoint.manager import SmartCheckpointManager
+from jaxdist.checkpoint.policy import SavePolicy
+from jaxdist.cluster.job import require_same, this_job
+from jaxdist.cluster.startup import initialize
+from jaxdist.compression.plan import compression_plan
+from jaxdist.mesh import make_mesh
+from jaxdist.monitor.monitor import Monitor
+from jaxdist.training.config import DistributedConfig
+from jaxdist.training.engine import Compiler
+from jaxdist.training.gradient_programs import GradientPrograms, GradientState, Model
+from jaxdist.training.monitored import Monitored
+from jaxdist.training.run import uninterrupted
+from jaxdist.training.soundness import refuse_unsound, require_kind
+from jaxdist.training.tuner import Tuner
+from jaxdist.trees import PyTree
+from jaxdist.tuning.plan import Plan
+from jaxdist.values import Value
+
+logger = logging.getLogger("jaxdist")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingStepResult(Value):
+    """What a `train_step` did.
+
+    Args:
+        step_time: its seconds, with the wait for the gradients that it was given.
+        compression_ratio: this step's payload over exact training's.
+        batch_size_adjusted: whether the trainer's `batch_sizes` have just changed.
+        metrics: `grad_norm`, `wire_bytes`, and `skipped`: 1 if the mean will not be applied.
+    """
+
+    step: int
+    step_time: float
+    compression_ratio: float
+    batch_size_adjusted: bool
+    metrics: dict[str, float]
+
+
+class GradientTrainer(Monitored):
+    """Compresses and reduces gradients, and applies their mean. It keeps no parameters.
+
+    With several processes, each makes the same calls. It never donates the caller's arrays.
+    """
+
+    def __init__(
+        self,
+        config: DistributedConfig,
+        optimizer: Any,
+        checkpoints: SmartCheckpointManager | None = None,
+    ) -> None:
+        require_kind("config", config, DistributedConfig)
+        if checkpoints is not None:
+            require_kind("checkpoints", checkpoints, SmartCheckpointManager)
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise ValueError(f"optimizer={optimizer!r}: pass one such as optax.adamw(1e-3).")
+        refuse_unsound(config, gradients_only=True)
+        initialize()
+        self.config, self.optimizer, self.checkpoints = config, optimizer, checkpoints
+        self.mesh = make_mesh(config.node_size, num_devices=config.num_devices)
+        self._compiler = Compiler(self.mesh, deterministic=False)
+        self.monitor = Monitor(
+            self.mesh, self._compiler.launches, config.bandwidth_monitor_interval, steps_ahead=0
+        )
+        self.plan = Plan()
+        self._tuner = Tuner(config, self.monitor)
+        self._programs: GradientPrograms | None = None
+        self._state: Any = None
+        self._mean: PyTree = None
+        self._usable = False
+        self._since: float | None = None
+
+    def register_model(self, params: PyTree) -> None:
+        """Records the parameters' structure, shapes and dtypes, and starts the optimizer afresh."""
+        model = Model.of(params)
+        require_same({"models": model.described(), "configs": self.config.to_dict()})
+        self.monitor.exact_bytes = compression_plan(model.like, self.config.compressor).exact_bytes
+        self._build(model)
+        self._state, self._mean = self._registered.init(params), None
+
+    def train_step(
+        self, gradients: PyTree, weights: Sequence[float] | None = None
+    ) -> TrainingStepResult:
+        """Reduces the devices' gradients, and keeps their mean in the place of any earlier one.
+
+        Args:
+            gradients: each leaf has a first axis over the devices: all, or this process's.
+            weights: how many examples each of those covers. By default they count equally.
+        """
+        programs, monitor, began = self._registered, self.monitor, time.perf_counter()
+        stacked, placed = programs.place(gradients, weights)
+        with monitor.timeline.doing("devices"), uninterrupted():
+            with this_job().watchdog.stepping(self.config.communication_timeout_ms / 1e3):
+                self._mean, reduction, info = programs.reduce(
+                    stacked, placed, self._state.reduction
+                )
+                self._state = self._state._replace(reduction=reduction)
+                reading, sizes = programs.read(info)
+            norm, totals = float(reading.fields["grad_norm"][0]), monitor.totals
+            self._usable = bool(np.isfinite(norm) and reading.fields.get("weight", 1))
+            totals.steps, totals.skipped = totals.steps + 1, totals.skipped + (not self._usable)
+            monitor.count(reading.sent.payload, reading.sent.wire)
+            totals.examples += sum(sizes or ())
+            totals.seconds += (now := time.perf_counter()) - (self._since or began)
+            self._since, monitor.batch_sizes = now, sizes or ()
+        if not np.isfinite(norm):
+            logger.warning("The gradient of step %d is not finite.", totals.steps)
+        adjusted = self._tune(totals.steps, sizes)
+        metrics = {"grad_norm": norm, "wire_bytes": reading.sent.wire, "skipped": 1 - self._usable}
+        ratio = reading.sent.payload / monitor.exact_bytes
+        return TrainingStepResult(totals.steps, now - began, ratio, adjusted, metrics)
+
+    @property
+    def reduced_gradients(self) -> PyTree:
+        """The mean that is kept, or `None`."""
+        return self._mean
+
+    def take_reduced_gradients(self) -> PyTree:
+        """The mean that is kept, or `None`. It is kept no longer."""
+        mean, self._mean = self._mean, None
+        return mean
+
+    def apply_reduced_gradients(self, params: PyTree) -> tuple[PyTree, int]:
+        """The updated parameters, and how many leaves were updated: all, or none."""
+        programs = self._registered
+        if self._mean is None:
+            raise ValueError(
+                "There is no reduced gradient: it was applied or taken. Call train_step first."
+            )
+        trained = programs.model.pick(params, "params", others_allowed=True)
+        if not self._usable:
+            self._mean = None
+            return params, 0
+        with uninterrupted():
+            updated, optimizer = programs.apply(self._mean, self._state.optimizer, trained)
+            self._state, self._mean = self._state._replace(optimizer=optimizer), None
+        return programs.model.put(params, updated), len(programs.model.shapes)
+
+    def checkpoint_due(self) -> bool:
+        """Whether to save now. Without a manager, that is every 1,000 steps."""
+        if not (step := self.monitor.totals.steps):
+            return False
+        if self.checkpoints is None:
+            return SavePolicy().due_at_step(step, step - 1)
+        return self.checkpoints.should_checkpoint(step, unstable=self.monitor.telemetry.unstable())
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """How many examples each device should take next; empty until `weights` were given."""
+        return self.plan.batch_sizes or self.monitor.batch_sizes
+
+    @property
+    def state(self) -> GradientState:
+        """A copy of all that is needed to go on, to save beside the parameters. It can be set."""
+        record = {"totals": dataclasses.asdict(self.monitor.totals), "plan": self.plan.to_json()}
+        return self._registered.copy(self._state)._replace(record=record)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        programs = self._registered
+        self._state, self._mean = programs.adopt(state, self._state), None
+        self.monitor.totals = dataclasses.replace(self.monitor.totals, **state.record["totals"])
+        plan = Plan.from_json(state.record["plan"])
+        fits = self.config.dynamic_batching and len(plan.batch_sizes or ()) == self.mesh.size
+        plan = plan if fits else plan.replace(batch_sizes=None)
+        self._follow(plan if self.config.adaptive_communication else plan.replace(strategy=None))
+
+    def optimize_hyperparameters(
+        self,
+        trial: Callable[[Any], float] | None = None,
+        *,
+        space: Callable[[Any], Any] | None = None,
+        n_trials: int = 20,
+        seed: int = 0,
+    ) -> Any:
+        """With `auto_tuning`, adopts and returns the optimizer for which `trial` gives the least.
+
+        Args:
+            trial: `optimizer -> loss`; it trains briefly, on its own copy of the model.
+            space: `optuna trial -> optimizer`. By default this optimizer's rate is searched.
+        """
+        if not self.config.auto_tuning:
+            return self.optimizer
+        self.optimizer = self._search(self.optimizer, trial, space, n_trials, seed)
+        if self._programs:
+            self._build(self._programs.model)
+            self._state = self._programs.with_this_optimizer(self._state)
+        return self.optimizer
+
+    def _catch_up(self) -> None:
+        pass  # train_step waits for its reduction
+
+    @property
+    def _registered(self) -> GradientPrograms:
+        if self._programs is None:
+            raise ValueError("Call register_model(params) first.")
+        return self._programs
+
+    def _build(self, model: Model) -> None:
+        reduction = self.config.reduction(seed=0)
+        reduction = dataclasses.replace(
+            reduction, strategy=self.plan.strategy or reduction.strategy
+        )
+        shard = self.config.shard_optimizer_state
+        self._programs = GradientPrograms(model, self.optimizer, reduction, self._compiler, shard)
+
+    def _follow(self, plan: Plan) -> None:
+        before, self.plan = self.plan, plan
+        if plan.strategy != before.strategy:
+            self._build(self._registered.model)
+            self.monitor.forget_steps()
+
+    def _tune(self, step: int, sizes: tuple[int, ...] | None) -> bool:
+        monitor, plan, rule = self.monitor, self.plan, self.config.dynamic_batching
+        # What the caller does between calls is its gradient, and no idle time.
+        link = monitor.launched(sum(sizes or ()), found_idle=False)
+        monitor.timeline.switch("aside")
+        if link:
+            monitor.measure_link()
+            plan = self._tuner.strategy(plan, step)
+        if rule and self._tuner.batch_sizes_due(step):
+            middle = (rule.min_batch_size + (rule.max_batch_size or rule.min_batch_size)) // 2
+            sizes = sizes or plan.batch_sizes or (middle,) * self.mesh.size
+            rule.check_share(round(sum(sizes) / len(sizes)))
+            plan = self._tuner.batch_sizes(plan, step, sizes, unit=1)
+        monitor.timeline.switch("host")
+        adjusted = plan.batch_sizes != self.plan.batch_sizes
+        self._follow(plan)
+        return adjusted

@@ -1,0 +1,48 @@
+"""What a loss allows a tuner to change, found by tracing it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax import P
+from jax.extend.core import subjaxprs
+
+from jaxdist.mesh import AXES
+from jaxdist.training.batches import Batch
+from jaxdist.training.blueprint import Blueprint
+from jaxdist.training.objective import Inputs
+from jaxdist.training.run import Run
+from jaxdist.training.sequential import ROOT_OF_DEPTH, recomputes, recomputing
+
+_COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
+
+
+class Traits(NamedTuple):
+    """Facts about a loss."""
+
+    has_collective: bool
+    has_layers: bool
+    """It calls `jd.sequential`."""
+    splits_exactly: bool
+    """Micro-batches leave its gradient as it is: it keeps no statistics over the batch."""
+
+
+def traits_of(blueprint: Blueprint, run: Run, batch: Batch) -> Traits:
+    """Nothing compiles."""
+
+    def value(inputs: Inputs, batch: Batch) -> Any:
+        with recomputing(ROOT_OF_DEPTH):
+            return blueprint.objective.value(inputs._replace(key=jax.random.key(0)), batch)
+
+    mapped = jax.shard_map(
+        value, mesh=run.mesh, in_specs=(P(), P(AXES)), out_specs=P(), check_vma=False
+    )
+    jaxpr = jax.make_jaxpr(mapped)(run.inputs(), batch).jaxpr
+    collective = any(name.startswith(_COLLECTIVES) for name in _primitives(jaxpr))
+    return Traits(collective, recomputes(jaxpr), not collective and run.state.model_state is None)
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    yield from (equation.primitive.name for equation in jaxpr.eqns)
+    for inner in subjaxprs(jaxpr):
+        yield from _primitives(inner)
