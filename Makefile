@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes openmpi-bin slurm-wlm munge chromium
 
-.PHONY: demo test test-slow lint bench bench-compressors bench-trainer quality system-packages
+.PHONY: demo test test-slow lint bench bench-compressors bench-trainer bench-faults bench-monitor \
+	bench-tuners quality system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/jaxdist demo
@@ -28,6 +29,16 @@ bench-compressors: $(VENV)/.dev system-packages
 
 bench-trainer: $(VENV)/.test
 	taskset -c 0 $(BIN)/python -m benchmarks.trainer
+
+bench-faults: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.faults
+
+bench-monitor: $(VENV)/.dev system-packages
+	$(BIN)/python -m benchmarks.monitoring
+
+bench-tuners: $(VENV)/.dev system-packages
+	$(BIN)/python -m benchmarks.tuning
 
 quality: $(VENV)/.base system-packages
 	$(BIN)/python -m benchmarks.quality

@@ -6,6 +6,7 @@ and ends the hosts when the caller exits, even by SIGKILL. Nothing in it has a r
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +18,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 SUBNET = "10.77.0"
 RESULT_PREFIX = "RESULT "
+
+
+def _limit(rate: str) -> str:
+    return f"qdisc replace dev eth0 root tbf rate {rate} burst 128kb latency 200ms"
 
 
 def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) -> str:
@@ -38,8 +43,7 @@ def _script(command: Sequence[str], hosts: int, rate: str | None, logs: Path) ->
             f"{ip} link set lo up",
         ]
         if rate:
-            shape = f"tbf rate {rate} burst 128kb latency 200ms"
-            lines.append(f"tc -n host{rank} qdisc add dev eth0 root {shape}")
+            lines.append(f"tc -n host{rank} {_limit(rate)}")
     for rank in range(hosts):
         # Gloo advertises whatever the host name resolves to, so the name is the address.
         named = shlex.quote(f"hostname {SUBNET}.{rank + 1} && exec {shlex.join(command)}")
@@ -92,3 +96,19 @@ def report(**fields: Any) -> None:
 def sent_bytes() -> int:
     """The kernel's count of the bytes that this host has sent."""
     return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
+
+
+def sent_bytes_by_host() -> dict[int, int]:
+    """The kernel's count of the TCP payload that each other host has acknowledged to this one."""
+    sockets = subprocess.check_output(["ss", "-tinHO"], text=True)
+    counts: dict[int, int] = {}
+    for host, count in re.findall(rf"{SUBNET}\.(\d+)]?:\d+ +[a-z].*?bytes_acked:(\d+)", sockets):
+        counts[int(host) - 1] = counts.get(int(host) - 1, 0) + int(count)
+    return counts
+
+
+def set_rate(rate: str | None) -> None:
+    """Changes this host's limit; `None` lifts it."""
+    subprocess.run(["tc", *_limit(rate or "1gbit").split()], check=True)
+    if rate is None:
+        subprocess.run(["tc", "qdisc", "delete", "dev", "eth0", "root"], check=True)

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import time
 
 import jax
 import numpy as np
 import optax
 
 import jaxdist as jd
-from benchmarks.network import report, sent_bytes
+from benchmarks.network import report, sent_bytes, sent_bytes_by_host, set_rate
 from jaxdist.cluster.job import this_job
 from tests.helpers import AXES, batches, examples, loss, mlp, rows, trainer_for
 
@@ -75,20 +76,117 @@ def own_loop():
     )
 
 
-def count_bytes(*configs):
+WIDE_BATCH = np.random.default_rng(0).standard_normal((8, 600), "f")
+
+
+def wide_trainer(config, pause=0, **training):
+    """A step that sends 2.5 MB if it is exact, and whose computing takes at least `pause`."""
+
+    def function(params, x, key):
+        if pause:
+            jax.debug.callback(lambda: time.sleep(pause))
+        return jax.numpy.sin(x @ params["w"] + params["b"] + np.arange(1024)).mean()
+
     params = {"w": np.zeros((600, 1024), "f"), "b": np.zeros(1024, "f")}
-    batch = np.random.default_rng(0).standard_normal((8, 600), "f")
+    return jd.Trainer(function, params, optax.sgd(0.1), config, jd.TrainingParams(**training))
+
+
+def count_traffic(*strategies):
+    for strategy in strategies:
+        trainer, counts = wide_trainer(jd.DistributedConfig(sync_strategy=strategy)), []
+        for steps in (2, 6):
+            for _ in range(steps):
+                trainer.step(WIDE_BATCH)
+            patterns = trainer.communication_patterns()
+            this_job().gather(None)
+            time.sleep(0.3)  # for the last acknowledgements
+            counts.append(sent_bytes_by_host())
+            this_job().gather(None)
+        ours = {
+            h.target_node: 1e6 * h.traffic_volume / patterns.gradient_sync_frequency
+            for h in patterns.hotspots
+            if h.source_node == jax.process_index()
+        }
+        hosts = range(jax.process_count())
+        kernel = [(counts[1].get(host, 0) - counts[0].get(host, 0)) / 6 for host in hosts]
+        report(ours=[ours.get(host, 0) for host in hosts], kernel=kernel)
+
+
+def plant_faults(folder):
+    slow = 0.5 * jax.process_index()
+
+    def stream(pause):
+        return lambda position: (time.sleep(pause) or WIDE_BATCH for _ in range(99))
+
+    faults = {
+        "none": {},
+        "loader": {"train": stream(0.6)},
+        "process": {"hooks": [lambda *_: time.sleep(slow)]},
+        "device": {"pause": 0.2 + slow, "profile_interval": 12},
+        "link": {"rate": "30mbit"},
+    }
+    for name, fault in faults.items():
+        set_rate(fault.pop("rate", None))
+        train, hooks = fault.pop("train", stream(0)), fault.pop("hooks", [])
+        settings = {"pause": 0.2, "max_steps": 12, "output_dir": f"{folder}/{name}"} | fault
+        trainer = wide_trainer(jd.DistributedConfig(), **settings)
+        trainer.fit(train, hooks=hooks, progress=False)
+        report(name=name, found=[b.to_dict() for b in trainer.get_training_stats().bottlenecks])
+
+
+def change_the_link():
+    settings = {"adaptive_communication": True, "bandwidth_monitor_interval": 4}
+    trainer = wide_trainer(jd.DistributedConfig(sync_strategy=jd.Tree(), **settings))
+    exact, strategies, rates = wide_trainer(jd.DistributedConfig()), [], []
+    for rate in ("400mbit", "50mbit"):
+        set_rate(rate)
+        for _ in range(4):
+            assert trainer.step(WIDE_BATCH).loss < 9 and exact.step(WIDE_BATCH).loss < 9
+            strategies.append(repr(trainer.plan.strategy))
+        rates.append(trainer.get_training_stats().link_mb_s)
+    error = float(np.abs(trainer.params["w"] - exact.params["w"]).max())
+    report(strategies=strategies, rates=rates, error=error)
+
+
+def gradients_and_uneven_work(folder):
+    """Each process gives the gradients, and the telemetry, of its own two devices."""
+    from tests.test_gradient_trainer import gradients
+
+    rank, params = jax.process_index(), mlp()
+    trainer = jd.GradientTrainer(jd.DistributedConfig(auto_tuning=True), optax.sgd(0.1))
+    trainer.register_model(params)
+    for batch in batches(2):
+        own = rows(gradients(jax.device_get(params), batch, (2, 4, 8, 10)), 2 * rank, 2 * rank + 2)
+        trainer.train_step(own, [(2, 4), (8, 10)][rank])
+        params, _ = trainer.apply_reduced_gradients(params)
+    manager = jd.SmartCheckpointManager(folder)
+    manager.create_checkpoint(2, trainer.state)
+    trainer.state = manager.load_checkpoint(like=trainer.state).state
+    rule = jd.DynamicBatching(adjustment_frequency=1)
+    uneven = trainer_for(
+        optimizer=optax.sgd(0.1), devices=None, dynamic_batching=rule, memory=jd.memory.Static(99)
+    )
+    for device in jax.local_devices():
+        uneven.record_gpu_telemetry(device.id, jd.GpuTelemetrySample([0.45, 0.9][rank]))
+    for batch in batches(2):
+        uneven.step(batch)
+    tried = []
+    trainer.optimize_hyperparameters(lambda o: tried.append(o) or rank - len(tried), n_trials=9)
+    report(
+        params=plain(params),
+        uneven=plain(uneven.params),
+        sizes=[*trainer.batch_sizes, *uneven.get_training_stats().batch_sizes],
+        chosen=tried.index(trainer.optimizer),
+    )
+
+
+def count_bytes(*configs):
     for config in configs:
-        trainer = jd.Trainer(
-            lambda p, x, key: jax.numpy.sin(x @ p["w"] + p["b"] + np.arange(1024)).mean(),
-            params,
-            optax.sgd(0.1),
-            jd.DistributedConfig.from_json(config),
-        )
+        trainer = wide_trainer(jd.DistributedConfig.from_json(config))
         counts = []
         for steps in (2, 6):
             for _ in range(steps):
-                trainer.step(batch)
+                trainer.step(WIDE_BATCH)
             trainer.flush()
             reported = trainer.get_training_stats().wire_bytes
             this_job().gather(None)  # a host can finish while its last bytes are still queued

@@ -55,7 +55,8 @@ def test_any_tree_comes_back_as_it_went_in(tmp_path):
         assert getattr(after, "dtype", None) == getattr(before, "dtype", None)
     assert loaded["orders"][0].flags.f_contiguous
     assert all((a == b).all() for a, b in zip(loaded_keys, keys, strict=True))
-    assert repr(Manager(tmp_path).load_checkpoint(like=[tree, keys]).state) == repr([tree, keys])
+    like = jax.tree.map(lambda x: x, [tree, keys])  # with its dicts sorted
+    assert repr(Manager(tmp_path).load_checkpoint(like=like).state) == repr(like)
 
 
 @pytest.mark.parametrize("state", [None, {}, 7, np.ones(3)], ids=repr)

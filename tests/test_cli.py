@@ -166,3 +166,15 @@ def test_the_demo_learns_outside_the_checkout_and_runs_again(tmp_path):
     assert f"{history[-1]['wire_bytes'] / 1e6:.1f} MB instead of" in summary and "\ndef " in summary
     demo("--steps", "3")
     assert len(jd.read_history(tmp_path / "runs" / "demo-2")) == 3
+
+
+@pytest.mark.slow
+def test_the_advisors_command_gives_a_config_that_trains(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((8, 300), "f"), y=np.ones((8, 1), "f"))
+    text = "model: {name: mlp, hidden: [300]}\ndata: {train: a.npz}\ntraining: {batch_size: 12}\n"
+    (path := tmp_path / "a.yaml").write_text(text)
+    arguments = [str(path), "--hosts", "8", "--link-mbit-s", "1", "config.num_devices=1"]
+    result = CliRunner().invoke(app, ["advise", *arguments])
+    assert "PREDICTION" in result.output and "Use slow_link()" in result.output, result.output
+    path.write_text(text + result.output.splitlines()[-1].strip())
+    assert CliRunner().invoke(app, ["train", str(path), "training.max_steps=2"]).exit_code == 0

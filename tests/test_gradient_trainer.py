@@ -182,7 +182,7 @@ def test_the_search_beats_a_bad_rate_survives_failures_and_repeats():
             if len(scores) == 2:
                 raise MemoryError
             scores[-1] = on_one_device(loss, mlp(), optimizer, batches(15))[1][-1]
-            return scores[-1]
+            return scores[-1] if scores[-1] < 9 else np.nan
 
         trainer = make(optax.sgd(3e-3), auto_tuning=True)
         best = trainer.optimize_hyperparameters(trial, n_trials=9, seed=seed)
@@ -191,7 +191,7 @@ def test_the_search_beats_a_bad_rate_survives_failures_and_repeats():
 
     scores, trainer = search(0)
     np.testing.assert_equal(search(0)[0], scores)
-    assert not all(np.isfinite(score) for score in scores[2:])
+    assert not all(score < 9 for score in scores[2:])
     assert loss(run(trainer, batches(15)), batches(1)[0]) < 0.3 * scores[0]
 
 

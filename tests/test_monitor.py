@@ -208,7 +208,7 @@ def test_a_slow_gradient_shows_as_compute():
         jax.debug.callback(lambda: time.sleep(0.2))
         return loss(params, batch)
 
-    profile = trainer_for(slow, devices=1, profile_interval=1).fit(
+    profile = trainer_for(slow, devices=1, profile_interval=1, epochs=1).fit(
         [examples(8)] * 1, progress=False
     )[0]["profile"]
     assert profile["compute"] >= 0.2 and profile["communicate"] == 0
@@ -249,7 +249,7 @@ def test_patterns_count_the_collectives_that_run(settings, counts):
 def test_patterns_see_what_xla_adds_and_how_rarely_replicas_meet():
     sharded = trainer_for(shard_optimizer_state=True)
     apart = trainer_for(local_steps=jd.DiLoCo(4))
-    for batch in batches(8):
+    for batch in batches(16):
         sharded.step(batch), apart.step(batch)
     text = step_program(sharded, examples(24)).lower().compile().as_text()
     patterns = sharded.communication_patterns()
@@ -282,8 +282,8 @@ def test_trackers_get_every_row_once_with_its_validation(tmp_path):
         while records:  # a length, its checksum, the event, and its checksum
             length = int.from_bytes(records[:8], "little")
             event, records = Event.FromString(records[12 : 12 + length]), records[16 + length :]
-            losses |= {event.step: v.simple_value for v in event.summary.value if v.tag == "loss"}
-    assert losses[14] == pytest.approx(history[-1]["loss"])
+            losses |= {(event.step, v.tag): v.simple_value for v in event.summary.value}
+    assert losses[14, "loss"] == pytest.approx(history[-1]["loss"])
 
 
 def test_a_trace_is_written_and_the_step_has_named_scopes(tmp_path):

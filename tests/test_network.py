@@ -51,3 +51,32 @@ def test_a_hierarchical_host_of_two_devices_sends_what_one_device_would():
     one, (*two, flat) = measure(2, 1, settings), measure(2, 2, [*settings, {}])
     np.testing.assert_allclose(two, one, rtol=0.04)
     assert flat[0] == pytest.approx(flat[1], rel=0.05) and flat[1] > 1.4 * one[0, 1]
+
+
+def test_the_traffic_of_each_pair_of_four_hosts_agrees_with_the_kernel():
+    names = ["AllReduce", "Ring", "Tree"]
+    hosts = run_hosts(["-m", "tests.jobs", "1", "count_traffic", *names], hosts=4, rate=None)
+    for name, *results in zip(names, *hosts, strict=True):
+        ours, kernel = ([result[key] for result in results] for key in ("ours", "kernel"))
+        np.testing.assert_allclose(ours, kernel, rtol=0.02, atol=8000, err_msg=name)
+
+
+def test_a_planted_fault_is_named_and_a_healthy_run_has_none(tmp_path):
+    first, second = run_hosts(["-m", "tests.jobs", "1", "plant_faults", str(tmp_path)], rate=None)
+    for results in (first, second):
+        assert {r["name"]: [b["kind"] for b in r["found"]] for r in results} == {
+            "none": [],
+            "loader": ["slow_input"],
+            "process": ["straggler"],
+            "device": ["straggler"],
+            "link": ["communication", "low_bandwidth"],
+        }, results
+    assert "process 1 spends" in (tmp_path / "process" / "report.html").read_text()
+    assert "No bottleneck was found" in (tmp_path / "none" / "report.html").read_text()
+
+
+def test_a_change_of_the_link_is_seen_and_all_hosts_switch_strategy_together():
+    (first,), (second,) = run_hosts(["-m", "tests.jobs", "1", "change_the_link"])
+    assert first == second and first["error"] < 1e-6
+    assert first["rates"][1] < first["rates"][0] / 2
+    assert first["strategies"][:3] == ["None"] * 3

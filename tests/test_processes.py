@@ -94,3 +94,11 @@ def test_an_own_loop_on_two_hosts():
     assert_close(
         result, {"params": params, "residual": np.mean(state.reduction.residual.value["w1"], 0)}
     )
+
+
+@pytest.mark.slow
+def test_the_gradient_trainer_and_the_tuners_on_two_hosts(tmp_path):
+    (result,) = job("gradients_and_uneven_work", tmp_path)
+    expected = on_one_device(loss, mlp(), optax.sgd(0.1), batches(2))[0]
+    assert_close((result["params"], result["uneven"]), (expected, expected))
+    assert result["sizes"].tolist() == [2, 4, 8, 10, 8, 8, 4, 4] and result["chosen"] == 8

@@ -3,6 +3,8 @@
 import logging
 import math
 import re
+import subprocess
+import sys
 import time
 
 import jax
@@ -13,6 +15,7 @@ import pytest
 from hypothesis import given, settings, strategies
 
 import jaxdist as jd
+from benchmarks.network import ROOT, results_in
 from jaxdist.memory import Adaptive, Balanced, Dynamic, Elastic, Priority, Reading, Static
 from jaxdist.tuning import communication
 from tests.helpers import (
@@ -69,7 +72,7 @@ def test_a_budget_is_kept_with_the_same_gradient_and_an_impossible_one_names_the
         layouts.append((trainer.plan.layout.micro_batches, trainer.plan.layout.recompute))
     assert layouts[0] == (1, False) and layouts[1] == (4, False) and layouts[2][1]
     assert trainer.plan.steps_ahead < 4
-    assert trainer.evaluate(ROWS)["loss"] == pytest.approx(deep(expected, ROWS), rel=1e-5)
+    assert trainer.evaluate(ROWS)["loss"] == pytest.approx(float(deep(expected, ROWS)), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -314,3 +317,15 @@ def test_the_advisor_says_when_compression_would_not_pay():
     assert (
         advice.config == one and "Compression would not pay" in str(advice) and not advice.predicted
     )
+
+
+@pytest.mark.slow
+def test_a_job_that_a_real_memory_cap_stops_runs_with_a_budget():
+    def run(budget):
+        command = [sys.executable, "-m", "benchmarks.tuning", "alone", "step_within", "huge"]
+        return subprocess.run([*command, budget, "900"], cwd=ROOT, capture_output=True, text=True)
+
+    unplanned, planned = run(""), run("250")
+    assert unplanned.returncode and "Out of memory" in unplanned.stderr
+    assert planned.returncode == 0, planned.stderr
+    assert results_in(planned.stdout)[0]["peak"] < 1.1 * 250

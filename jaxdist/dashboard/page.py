@@ -63,9 +63,8 @@ def _page(runs: list[Record]) -> Report:
         raise ImportError("The dashboard needs `pip install plotly`.") from error
     figures: list[Figure] = []
     title = escape(", ".join(run.name for run in runs))
-    body = "".join(_run(run, figures, len(runs) == 1) for run in runs)
-    if runs[1:]:
-        body = f"<h1>{title}</h1>{_section(comparison(runs), figures)}{body}"
+    body = f"<h1>{title}</h1>{_section(comparison(runs), figures)}" if runs[1:] else ""
+    body += "".join(_run(run, figures, len(runs) == 1) for run in runs)
     data = json.dumps(figures, separators=(",", ":")).replace("<", "\\u003c")
     own = importlib.resources.files(__package__)
     return Report(
