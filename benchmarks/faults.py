@@ -71,5 +71,5 @@ if __name__ == "__main__":
     ]
     for (library, number), column in zip(trials, zip(*times, strict=True), strict=True):
         print(
-            f"{library}, {number.name}: {statistics.median(column):.2f} s; at most {max(column):.2f}"
+            f"{library}, {number.name}: {statistics.median(column):.2f} s, up to {max(column):.2f}"
         )

@@ -23,29 +23,28 @@ from jaxdist.cluster.tuning import tune_cpu_process
 
 
 def overhead_on_a_host() -> None:
-    """The monitor's figure, beside the one from the same step with the limit and without."""
+    """The monitor's figure, beside the one from timing the step with no limit on the link."""
     jd.initialize()
     loss, params, batch = jax_host.workload("transformer")
-    alone = jax_host.make_step("transformer", "alone")
     for method in ("exact", "Quantize()"):
         config = jax_host.CONFIGS[method].replace(bandwidth_monitor_interval=10**6)
         trainer = jd.Trainer(loss, params, OPTIMIZER, config)
+        step = lambda trainer=trainer: trainer.step(batch).loss  # noqa: E731
+        set_rate(None)
+        seconds(step, 6)
+        unlimited = seconds(step, 20)
         for rate in ("1gbit", "100mbit"):
             set_rate(rate)
-            step = lambda trainer=trainer: trainer.step(batch).loss  # noqa: E731
-            seconds(step, 6 if rate == "1gbit" else 1), seconds(alone, 2)
-            without = seconds(alone, 10)
-            step()
-            trainer.monitor.timeline.forget()
+            trainer.monitor.forget_steps()
             whole = seconds(step, 8)
             trainer.monitor.measure_link()
             stats = trainer.get_training_stats()
-            timed, said = 1 - without / whole, stats.communication_overhead
+            timed, said = 1 - unlimited / whole, stats.communication_overhead
             report(row=f"| {method} | {rate} | {timed:.0%} | {said:.0%} | {stats.link_mb_s:.1f} |")
 
 
 def overhead() -> None:
-    print("| Method | Link | Above one device's step | communication_overhead | link_mb_s |")
+    print("| Method | Link | Above the unlimited step | communication_overhead | link_mb_s |")
     print("|---|---|--:|--:|--:|")
     for result in run_hosts(["-m", "benchmarks.monitoring", "overhead_on_a_host"])[0]:
         print(result["row"])

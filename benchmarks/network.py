@@ -63,11 +63,16 @@ def unshare() -> list[str]:
 
 
 def run_hosts(
-    arguments: Sequence[str], *, hosts: int = 2, rate: str | None = "1gbit", timeout: float = 900
+    arguments: Sequence[str],
+    *,
+    hosts: int = 2,
+    rate: str | None = "1gbit",
+    timeout: float = 900,
+    python: str = sys.executable,
 ) -> list[list[dict[str, Any]]]:
     """Runs `python ARGUMENTS` on each host and returns, per host, what it passed to `report`."""
     with tempfile.TemporaryDirectory() as folder:
-        script = _script([sys.executable, *arguments], hosts, rate, Path(folder))
+        script = _script([python, *arguments], hosts, rate, Path(folder))
         done = subprocess.run(
             [*unshare(), "bash", "-c", script],
             cwd=ROOT,

@@ -60,7 +60,8 @@ def measure(megabytes: int, folder: Path) -> str:
         for _ in range(3)
     ]
     figures = [blocked, *map(statistics.median, (ours, theirs, *zip(*loads, strict=True)))]
-    return f"| {megabytes} | {' | '.join(f'{x:.2f}' for x in figures)} | {growth / 1e6 / megabytes:.2f} |"
+    cells = " | ".join(f"{x:.2f}" for x in (*figures, growth / 1e6 / megabytes))
+    return f"| {megabytes} | {cells} |"
 
 
 if __name__ == "__main__":

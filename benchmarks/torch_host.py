@@ -52,21 +52,28 @@ def make_model(name: str) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def make_step(name: str, method: str) -> Callable[[], float]:
-    model = make_model(name)
-    if method != "alone":
-        # On Gloo, PowerSGD's hook needs one bucket; the others overlap best with small ones.
-        bucket = 1000 if method == "powersgd" else 2
-        model = nn.parallel.DistributedDataParallel(
-            model, bucket_cap_mb=bucket, gradient_as_bucket_view=True
-        )
-    if method == "fp16":
+def with_method(model: nn.Module, method: str) -> nn.Module:
+    """`alone`, `exact`, `fp16`, or `powersgd` with a rank after it, by default 4."""
+    kind, _, rank = method.partition(" ")
+    if kind == "alone":
+        return model
+    # On Gloo, PowerSGD's hook needs one bucket; the others overlap best with small ones.
+    bucket = 1000 if kind == "powersgd" else 2
+    model = nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=bucket, gradient_as_bucket_view=True
+    )
+    if kind == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    if method == "powersgd":
+    if kind == "powersgd":
         state = powerSGD_hook.PowerSGDState(
-            None, matrix_approximation_rank=4, start_powerSGD_iter=2
+            None, matrix_approximation_rank=int(rank or 4), start_powerSGD_iter=2
         )
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return model
+
+
+def make_step(name: str, method: str) -> Callable[[], float]:
+    model = with_method(make_model(name), method)
     optimizer = torch.optim.AdamW(model.parameters(), workloads.LEARNING_RATE, fused=True)
     hosts, rank = dist.get_world_size(), dist.get_rank()
     x, y = (torch.tensor(part).chunk(hosts)[rank] for part in workloads.batch(name, hosts))

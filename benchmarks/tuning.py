@@ -3,6 +3,8 @@
 The parts are `advisor`, `four_hosts`, `predictions`, `batching` and `memory`.
 """
 
+import ctypes
+import os
 import resource
 import subprocess
 import sys
@@ -24,6 +26,13 @@ from jaxdist.cluster.tuning import tune_cpu_process
 from jaxdist.monitor.sensors import BusyMeter
 
 OPTIMIZER = optax.adamw(1e-4)
+EXACT_HEAP = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed memory is returned
+# Two busy threads, against XLA's two. Hashing releases the interpreter's lock.
+HOG = """
+import hashlib, threading
+spin = lambda: hashlib.pbkdf2_hmac("sha1", b"", b"", 2**31 - 1)
+threading.Thread(target=spin).start(), spin()
+"""
 MODULE = ["-m", "benchmarks.tuning", "on_a_host"]
 
 
@@ -71,7 +80,8 @@ def check_advice(name: str, *rates: str) -> None:
         report(
             row=f"| {name} | {rate} | {advice.best.name} | "
             f"{measured[advice.best.name] / min(measured.values()):.2f} | "
-            f"{np.median(np.abs(list(errors.values()))):.0%} | {errors[worst]:+.0%}, {worst} | {took:.0f} |",
+            f"{np.median(np.abs(list(errors.values()))):.0%} | "
+            f"{errors[worst]:+.0%}, {worst} | {took:.0f} |",
             detail={
                 c.name: [round(c.step_time * 1e3, 1), round(measured[c.name] * 1e3, 1)]
                 for c in advice.candidates
@@ -125,9 +135,8 @@ def batch_unevenly() -> None:
     )
     for trainer in trainers:
         seconds(lambda: trainer.step(batch).loss, 2)  # noqa: B023
-    with subprocess.Popen(
-        ["sh", "-c", "while :; do :; done" if jax.process_index() else ":"]
-    ) as hog:
+    unslowed = seconds(lambda: trainers[0].step(batch).loss, 10)
+    with subprocess.Popen([sys.executable, "-c", HOG * jax.process_index()]) as hog:
         for _ in range(3):  # the first sample, a change, and whether it settles
             seconds(lambda: trainers[1].step(batch).loss, 1)
             meter.restart()
@@ -140,9 +149,8 @@ def batch_unevenly() -> None:
         this_job().gather(None)
         hog.kill()
     even, uneven = np.median(times, 0)
-    report(
-        text=f"{even * 1e3:.0f} ms evenly; {uneven * 1e3:.0f} ms with {trainers[1].plan.batch_sizes}: {even / uneven:.2f}x"
-    )
+    times = ", ".join(f"{x * 1e3:.0f}" for x in (unslowed, even, uneven))
+    report(text=f"ms a step unslowed, slowed, and with {trainers[1].plan.batch_sizes}: {times}")
 
 
 def batching() -> None:
@@ -150,45 +158,40 @@ def batching() -> None:
 
 
 def step_within(name: str, budget: str, cap: str = "") -> None:
-    """How much the process grows in three steps, after a first that compiles."""
-    rows = {"mlp": 16384, "convnet": 2048, "transformer": 1024, "huge": 6144}[name]
+    """The process's peak in three steps, above its size once the compiler has been loaded."""
+    rows = {"mlp": 32768, "convnet": 4096, "transformer": 2048, "huge": 6144}[name]
     loss, params, batch = problem("transformer" if name == "huge" else name, rows)
+    jd.Trainer(loss, params, OPTIMIZER).step(jax.tree.map(lambda x: x[:1], batch)).loss  # noqa: B018
     config = jd.DistributedConfig(memory=jd.memory.Static(float(budget)) if budget else None)
+    process = psutil.Process()
+    before = process.memory_info()
     trainer = jd.Trainer(loss, params, OPTIMIZER, config)
     if cap:
-        limit = psutil.Process().memory_info().data + int(cap) * 10**6
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        resource.setrlimit(resource.RLIMIT_DATA, (before.data + int(cap) * 10**6,) * 2)
     assert np.isfinite(trainer.step(batch).loss)
+    ctypes.CDLL(None).malloc_trim(0)  # what compiling has freed
+    held = process.memory_info().rss - before.rss
     growth = peak_growth(lambda: [trainer.step(batch) for _ in range(3)][-1].loss)
-    state = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
+    layout = trainer.plan.layout
     report(
-        peak=(growth + state) / 1e6,
+        peak=(held + growth) / 1e6,
         planned=trainer.plan.planned_mb,
-        layout=repr(trainer.plan.layout),
+        parts=layout and layout.micro_batches,
     )
 
 
 def memory() -> None:
-    print("| Model | Budget, MB | Planned | Measured | Layout |\n|---|--:|--:|--:|---|")
+    print("| Model | Budget, MB | Planned | Measured | Micro-batches |\n|---|--:|--:|--:|--:|")
     for name in ("mlp", "convnet", "transformer"):
-        for budget in ("9999", "150"):
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.tuning",
-                "alone",
-                "step_within",
-                name,
-                budget,
-            ]
-            (found,) = results_in(subprocess.check_output(command, text=True))
-            print(
-                f"| {name} | {budget} | {found['planned']:.0f} | {found['peak']:.0f} | {found['layout']} |"
-            )
+        for budget in ("9999", "300"):
+            command = [sys.executable, *MODULE, "step_within", name, budget]
+            (found,) = results_in(subprocess.check_output(command, text=True, env=EXACT_HEAP))
+            figures = " | ".join(f"{found[key]:.0f}" for key in ("planned", "peak", "parts"))
+            print(f"| {name} | {budget} | {figures} |")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in (["on_a_host"], ["alone"]):
+    if sys.argv[1:2] == ["on_a_host"]:
         jd.initialize()
         globals()[sys.argv[2]](*sys.argv[3:])
     else:

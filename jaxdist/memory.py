@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import statistics
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
@@ -132,15 +131,17 @@ class Balanced(MemoryAllocationStrategy):
     def budget(self, reading: Reading) -> Budget | None:
         if reading.planned_mb is None:
             return _first(reading, _USUAL_SHARE)
-        shares = reading.utilization
-        if not shares or max(shares) - min(shares) <= self.rebalance_threshold:
-            return None
-        level = min(statistics.fmean(shares), _USUAL_SHARE)
-        return Budget(
-            reading.planned_mb - (max(shares) - level) * reading.capacity_mb,
-            f"the nodes' memory is from {min(shares):.0%} to {max(shares):.0%} full",
-            node_costs=tuple(1 / max(1 - share, 0.05) for share in shares),
-        )
+        shares = reading.utilization or (0.0,)
+        spread, limit = max(shares) - min(shares), self.rebalance_threshold
+        room = reading.planned_mb + (_USUAL_SHARE - max(shares)) * reading.capacity_mb
+        reason = f"the nodes' memory is from {min(shares):.0%} to {max(shares):.0%} full"
+        if spread > limit:
+            return Budget(room, reason, node_costs=tuple(1 / max(1 - x, 0.05) for x in shares))
+        if reading.utilization and spread <= limit / 2:  # level again, so all relax
+            return Budget(
+                max(room, reading.budget_mb or 0), reason, node_costs=(1.0,) * len(shares)
+            )
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,7 +25,7 @@ FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "preempt": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "compile": lambda: jax.jit(lambda: time.sleep(4))(),
+    "compile": lambda: jax.jit(lambda: time.sleep(7))(),
     "grow": lambda: jd.AutoScaler(max_nodes=3).scale(jd.LocalProvider(), utilization=0.99),
     "wait": lambda: time.sleep(1),
 }

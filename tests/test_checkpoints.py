@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -321,3 +323,53 @@ def test_an_own_loop_resumes_and_saves_on_sigterm(tmp_path):
     resumed, unbroken = (run(trainer_for(output_dir=tmp_path / name), 0) for name in "ab")
     assert_same(resumed, unbroken)
     assert [row["step"] for row in jd.read_history(tmp_path / "a")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_lost_checkpoints_stop_a_new_trainer_but_not_the_one_that_has_the_state(tmp_path):
+    trainer = trainer_for(batch_size=8, epochs=1, output_dir=tmp_path)
+    trainer.fit(examples(16))
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(jd.DamagedCheckpointError, match="or gone"):
+        trainer_for(batch_size=8, epochs=1, output_dir=tmp_path).fit(examples(16))
+    assert trainer.save().exists()
+    assert_same(jd.load_weights(tmp_path)[0], trainer.params)
+
+
+def test_a_backup_of_the_base_brings_all_that_built_on_it_back(tmp_path):
+    manager, base = Manager(tmp_path), tmp_path / "checkpoints" / "1"
+    for step in (1, 2, 3):
+        manager.create_checkpoint(step, [state_at(0, 50_000), state_at(step)])
+    shutil.copytree(base, tmp_path / "backup")
+    damage(base, np.random.default_rng(0))
+    with pytest.raises(jd.DamagedCheckpointError):
+        manager.load_checkpoint()
+    (tmp_path / "backup").rename(base)
+    assert manager.load_checkpoint().step == 3
+
+
+def test_any_save_after_sigterm_is_the_last_and_a_forked_child_can_still_be_ended(tmp_path):
+    code = f"""
+import os, signal, jaxdist as jd
+with jd.SmartCheckpointManager({str(tmp_path)!r}) as manager:
+    if not (child := os.fork()):
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    print(os.waitpid(child, 0)[1])
+    signal.raise_signal(signal.SIGTERM)
+    manager.create_checkpoint(1, 1)
+    print("went on")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "15\n" and "Preempted at step 1" in done.stderr
+
+
+def test_what_could_not_come_back_as_it_was_is_an_error(tmp_path):
+    state = {signal.SIGINT: 1}
+    Manager(tmp_path).create_checkpoint(1, state)
+    with pytest.raises(ValueError, match="pass like="):
+        Manager(tmp_path).load_checkpoint()
+    assert Manager(tmp_path).load_checkpoint(jnp.int32(1), like=state).state == state
+    with jax.enable_x64():
+        Manager(tmp_path).create_checkpoint(2, jnp.array([2**40]))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        Manager(tmp_path).load_checkpoint()

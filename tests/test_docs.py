@@ -1,6 +1,7 @@
-"""Every Python block of the README and the manual runs, and so does the notebook."""
+"""Every Python block of the README and the manual runs, and so do the notebooks."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -40,3 +41,20 @@ def test_a_notebook_runs_and_its_cells_run_twice(path, tmp_path):
     notebook.cells += nbformat.read(path, 4).cells
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert maker["page"]() == maker["PAGE"].read_text("utf-8"), "run python docs/make_api.py"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                    page
+                )

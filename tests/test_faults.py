@@ -77,7 +77,7 @@ def test_one_processs_fault_ends_the_others_with_its_cause(rank, fault, cause, t
 
 @pytest.mark.slow
 def test_a_peers_compiling_does_not_count_as_waiting(tmp_path):
-    ended = job(2, tmp_path / "a", faults=[[1, 8, "compile"]], communication_timeout_ms=2500)
+    ended = job(2, tmp_path / "a", faults=[[1, 8, "compile"]], communication_timeout_ms=5000)
     assert [status for status, _, _ in ended] == [0, 0], ended
 
 

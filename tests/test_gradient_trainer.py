@@ -171,6 +171,11 @@ def test_batch_sizes_follow_telemetry():
         adjusted.append(trainer.train_step(given, [7] * 4).batch_size_adjusted)
     assert adjusted == [False, False, False, True] and trainer.batch_sizes == (8, 8, 4, 8)
     assert not trainer.train_step(given, trainer.batch_sizes).batch_size_adjusted  # old samples
+    for device in range(4):
+        trainer.record_gpu_telemetry(device, jd.GpuTelemetrySample(0.1 + device / 5))
+    for weights in ([3, 2, 2, 0], [0.5] * 4, None):  # no whole batch
+        assert not trainer.train_step(given, weights).batch_size_adjusted
+    assert trainer.batch_sizes == (8, 8, 4, 8)
 
 
 def test_the_search_beats_a_bad_rate_survives_failures_and_repeats():
@@ -192,7 +197,10 @@ def test_the_search_beats_a_bad_rate_survives_failures_and_repeats():
     scores, trainer = search(0)
     np.testing.assert_equal(search(0)[0], scores)
     assert not all(score < 9 for score in scores[2:])
-    assert loss(run(trainer, batches(15)), batches(1)[0]) < 0.3 * scores[0]
+    resumed = make(optax.sgd(3e-3))
+    resumed.state = trainer.state
+    for each in (trainer, resumed):
+        assert loss(run(each, batches(15)), batches(1)[0]) < 0.3 * scores[0]
 
 
 def test_the_search_takes_a_space_and_needs_its_switch_and_a_trial():
@@ -210,4 +218,9 @@ def test_the_search_takes_a_space_and_needs_its_switch_and_a_trial():
         n_trials=6,
     )
     assert best is kinds["adam"]
+    with pytest.raises(ValueError, match="register_model"):
+        run(trainer, batches(1))
+    trainer.register_model(mlp())
+    with pytest.raises(ValueError, match="first call optimize_hyperparameters"):
+        make(best).state = trainer.state
     assert_close(run(trainer, batches(2)), on_one_device(loss, mlp(), best, batches(2))[0])

@@ -74,11 +74,12 @@ def test_the_batch_script_runs_under_slurm_and_goes_on_when_requeued(expected, t
 @pytest.mark.parametrize(
     ("options", "fault", "size", "said"),
     [
-        (["-n", 2], [1, 12, "kill"], 2, "process 1 failed first, by SIGKILL"),
+        (["-n", 2], [1, 12, "kill"], 2, "process 1 failed first: Killed (signal 9)"),
         (["-n", 2, "--min-processes", 1], [1, 12, "raise"], 1, "restart 1 of 3, as 1 processes"),
         (["-n", 2, "--max-restarts", 0], [0, 7, "grow"], 3, "resizing from 2 to 3"),
+        (["-n", 1, "--max-restarts", 0], [0, 7, "grow"], 2, "resizing from 1 to 2"),
     ],
-    ids=["same size", "smaller", "autoscaled"],
+    ids=["same size", "smaller", "autoscaled", "from one"],
 )
 def test_a_restart_resumes_with_the_same_global_batch(
     options, fault, size, said, expected, tmp_path
@@ -96,7 +97,7 @@ def test_restarts_are_bounded_and_the_first_cause_is_the_status(tmp_path):
     )
     status, _, errors = finish([*LAUNCH, "-n", 2, "--max-restarts", 2, script, "-n", "a b"])
     assert status == 5 and errors.count("[1] ['-n', 'a b']\n") == 3
-    assert errors.count("process 1 failed first, with status 5") == 3
+    assert errors.count("process 1 failed first: status 5") == 3
 
 
 PARENT = """

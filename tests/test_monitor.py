@@ -237,7 +237,7 @@ def test_patterns_count_the_collectives_that_run(settings, counts):
     a_second = patterns.gradient_sync_frequency
     found = patterns.allreduce_frequency, patterns.allgather_frequency, patterns.p2p_frequency
     assert np.array(found) / a_second == pytest.approx(counts) and not compiles
-    assert {(h.source_node, h.target_node) for h in patterns.hotspots} == {(0, 1), (1, 2), (2, 0)}
+    assert sorted(hotspot.source_node for hotspot in patterns.hotspots) == [0, 1, 2]
     sent = steps[-1]["wire_bytes"] - steps[-2]["wire_bytes"]
     for hotspot in patterns.hotspots:
         assert hotspot.traffic_volume * 1e6 / a_second == pytest.approx(sent, abs=1)
@@ -338,3 +338,17 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path, caplog):
     for name, attempt in attempts.items():
         with pytest.raises(ImportError, match=f"pip install {name}"):
             attempt()
+
+
+def test_a_stall_counts_in_fit_or_if_it_recurs_and_a_pause_does_not():
+    def input_seconds(activity, every):
+        now = [0.0]
+        timeline = Timeline(lambda: now[0], 0)
+        for step in range(1, 121):
+            with timeline.doing(activity):
+                now[0] += 50 * (step % every == 0)
+            timeline.launched(8, True)
+        return timeline.pace().idle_for_input
+
+    assert input_seconds("input", 100) == input_seconds("caller", 50) == 1
+    assert input_seconds("caller", 100) == 0

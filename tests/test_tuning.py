@@ -28,6 +28,7 @@ from tests.helpers import (
     mlp,
     on_one_device,
     snapshot,
+    step_program,
     trainer_for,
 )
 
@@ -111,7 +112,9 @@ def test_the_moving_budgets_move_by_their_factors():
     reading = Reading(1000, (0.9, 0.5), peak=0.5, planned_mb=600, budget_mb=800)
     assert Dynamic(0.8, 0.1).budget(reading).mb == pytest.approx(800 + 0.1 * (500 - 800))
     assert Adaptive(0.5).budget(reading).mb == pytest.approx((800 + 550) / 2)
-    assert Balanced(0.3).budget(reading).mb == pytest.approx(600 - 200)
+    assert Balanced(0.3).budget(reading).mb == pytest.approx(600 - 100)
+    assert Balanced(0.1).budget(reading._replace(utilization=(0.1, 0.3))).mb > 1000
+    assert Balanced(0.1).budget(reading._replace(utilization=(0.3, 0.3))).node_costs == (1, 1)
     assert Dynamic(0.7).budget(Reading(1000)).mb == 700
 
 
@@ -322,10 +325,20 @@ def test_the_advisor_says_when_compression_would_not_pay():
 @pytest.mark.slow
 def test_a_job_that_a_real_memory_cap_stops_runs_with_a_budget():
     def run(budget):
-        command = [sys.executable, "-m", "benchmarks.tuning", "alone", "step_within", "huge"]
+        command = [sys.executable, "-m", "benchmarks.tuning", "on_a_host", "step_within", "huge"]
         return subprocess.run([*command, budget, "900"], cwd=ROOT, capture_output=True, text=True)
 
     unplanned, planned = run(""), run("250")
     assert unplanned.returncode and "Out of memory" in unplanned.stderr
     assert planned.returncode == 0, planned.stderr
-    assert results_in(planned.stdout)[0]["peak"] < 1.1 * 250
+    assert results_in(planned.stdout)[0]["planned"] <= 250
+
+
+def test_a_batch_of_a_new_shape_is_planned_for():
+    trainer = planned(Static(6), 0)
+    trainer.step(ROWS[:, :8])
+    assert trainer.plan.layout.micro_batches == 1
+    for batch in (ROWS, ROWS[:31]):
+        trainer.step(batch)
+        needed = step_program(trainer, batch).lower().compile().memory_analysis()
+        assert needed.temp_size_in_bytes + needed.argument_size_in_bytes < 6e6

@@ -33,7 +33,7 @@ def probe(optimizer: optax.GradientTransformation, params: PyTree) -> dict[str, 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
     """Each way in which two identities differ, in words. A fact that one lacks is not compared."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
-        if old != new:
+        if old != new and repr(old) != repr(new):  # NaN is not equal to itself
             yield f"{name} was {show_setting(old)} and is now {show_setting(new)}"
     elif "responses" in old and "responses" in new:
         if not np.allclose(old["responses"], new["responses"], rtol=1e-3, atol=1e-20):

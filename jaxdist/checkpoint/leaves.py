@@ -78,6 +78,8 @@ def as_saved(described: Description, value: Any) -> Any:
         return jax.random.wrap_key_data(value, impl=described["impl"])
     if described["kind"] != "jax" or isinstance(value, jax.Array):
         return value
+    if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+        raise ValueError(f"A JAX array was saved as {value.dtype}: turn on jax_enable_x64.")
     if described["weak"]:
         return jnp.full_like(value.dtype.type(0).item(), value, shape=value.shape)
     return jax.device_put(value)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxdist.checkpoint import leaves
 from jaxdist.checkpoint.outline import Entry, entries, filled
 from jaxdist.checkpoint.store import Checkpoint
+from jaxdist.cluster.job import this_job
 from jaxdist.collectives.per_device import merge_devices
 from jaxdist.trees import PyTree
 
@@ -22,8 +23,9 @@ def storage_thread() -> ThreadPoolExecutor:
 
 def read(checkpoint: Checkpoint, shardings: dict[str, Any]) -> dict[str, Any]:
     """`checkpoint.read`, once the saves that are under way have ended."""
-    storage_thread().submit(int).result()
-    return checkpoint.read(shardings)
+    with this_job().watchdog.waiting(on_storage=True):
+        storage_thread().submit(int).result()
+        return checkpoint.read(shardings)
 
 
 def load(checkpoint: Checkpoint) -> PyTree:

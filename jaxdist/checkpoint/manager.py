@@ -162,7 +162,7 @@ class SmartCheckpointManager:
             own = "values of {!r}, and only one would be saved: make it a sharded jax.Array"
             require_same(facts)
             require_same({own.format(leaf): x for leaf, x in snapshot.unshared.items()})
-            manifest["reason"] = self.triggers.saved(step) or "requested"
+            manifest["reason"] = self.triggers.saving(step) or "requested"
             self._start_writing(name, snapshot, manifest, keep)
             if not in_background or manifest["reason"] == PREEMPTION:
                 self._snapshot = None
@@ -180,15 +180,8 @@ class SmartCheckpointManager:
         Args:
             like: a state, or its shapes, whose classes and shardings the result should have.
         """
-        checkpoint = self.latest() if step == "latest" else self._open(step)
-        if checkpoint is None:
-            raise ValueError(f"{self.folder} holds no checkpoint.")
-        self._require_this_run(checkpoint)
-        if like is not None and (unfit := loading.misfits(checkpoint, like, extra=True)):
-            raise ValueError(f"{checkpoint.path} does not fit like: {listed(unfit.values())}.")
-        state = loading.load(checkpoint) if like is None else loading.load_into(checkpoint, like)
-        self.resume_from(checkpoint)
-        return Restored(checkpoint.manifest["step"], state, checkpoint.manifest["metadata"])
+        which = step if isinstance(step, str) else validate("step", step, Natural)
+        return self.shelf.despite_retention(lambda: self._load(which, like))
 
     def get_latest_checkpoint(self) -> CheckpointInfo | None:
         """The newest intact checkpoint; `None` if there never was one. It sets damage aside."""
@@ -222,7 +215,7 @@ class SmartCheckpointManager:
         """As `create_checkpoint`, for a state that `current` already holds."""
         assert self.current
         step, path = step_of(self.current), self.shelf.path / self.current
-        if self.triggers.saved(step) == PREEMPTION:
+        if self.triggers.saving(step) == PREEMPTION:
             raise Preempted(step, str(path))
         return path
 
@@ -291,12 +284,24 @@ class SmartCheckpointManager:
             with job.watchdog.waiting(on_storage=True):
                 begun.wait()
 
+    def _load(self, step: int | str, like: PyTree) -> Restored:
+        checkpoint = self.latest() if step == "latest" else self._open(step)
+        if checkpoint is None:
+            raise ValueError(f"{self.folder} holds no checkpoint.")
+        self._require_this_run(checkpoint)
+        if like is not None and (unfit := loading.misfits(checkpoint, like, extra=True)):
+            raise ValueError(f"{checkpoint.path} does not fit like: {listed(unfit.values())}.")
+        state = loading.load(checkpoint) if like is None else loading.load_into(checkpoint, like)
+        self.resume_from(checkpoint)
+        return Restored(checkpoint.manifest["step"], state, checkpoint.manifest["metadata"])
+
     def _latest_intact(self) -> str | None:
         lock = contextlib.nullcontext() if self._held else lock_of(self.folder)
         return self.shelf.latest_intact(lock)
 
     def _best(self) -> str | None:
-        ranked = [c for c in self.shelf.readable() if c.manifest["metric"] is not None]
+        by_step = {c.manifest["step"]: c for c in self.shelf.readable()}
+        ranked = [c for c in by_step.values() if c.manifest["metric"] is not None]
         best = min(ranked, key=lambda c: self._sign * c.manifest["metric"], default=None)
         return best.path.name if best else None
 
@@ -330,7 +335,7 @@ class SmartCheckpointManager:
 def _info(checkpoint: Checkpoint) -> CheckpointInfo:
     facts, path = checkpoint.manifest, checkpoint.path
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    base = facts["base"] and str(path.with_name(facts["base"]["name"]))
+    base = str(checkpoint.base.path) if checkpoint.base else None
     return CheckpointInfo(
         facts["step"], str(path), facts["created"], facts["reason"], facts["metric"], size, base
     )

@@ -12,6 +12,7 @@ import jax
 from jaxdist.collectives.per_device import is_per_device
 from jaxdist.trees import PyTree, path_name
 
+_AS_TEXT = "?"  # marks a key that is not a Python literal
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
 
@@ -62,17 +63,20 @@ def outline(tree: PyTree, names: Iterator[str]) -> Any:
     return {"kind": name, "children": children, "keys": [_key_text(key) for key in keys]}
 
 
-def filled(node: Any, values: Mapping[str, Any]) -> PyTree:
+def filled(node: Any, values: Mapping[str, Any], *, exactly: bool = True) -> PyTree:
     """The tree of an outline.
 
-    A named tuple keeps its class if that is imported. Any other class becomes a dict.
+    A named tuple keeps its class if that is imported. Any other class becomes a dict. A key of
+    another class is an error, or unless `exactly` becomes text.
     """
     if not isinstance(node, dict):
         return None if node is None else values[node]
-    children = [filled(child, values) for child in node["children"]]
+    children = [filled(child, values, exactly=exactly) for child in node["children"]]
     if node["kind"] in _SEQUENCES:
         return _SEQUENCES[node["kind"]](children)
-    keys = tuple(map(ast.literal_eval, node["keys"]))
+    for text in (key for key in node["keys"] if exactly and key.startswith(_AS_TEXT)):
+        raise ValueError(f"The key {text[1:]} has a class that only code can make: pass like=.")
+    keys = tuple(ast.literal_eval(key.removeprefix(_AS_TEXT)) for key in node["keys"])
     module, _, name = node["kind"].partition(":")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(kind, type) and issubclass(kind, tuple) and getattr(kind, "_fields", 0) == keys:
@@ -97,4 +101,4 @@ def _key_text(key: Any) -> str:
     with contextlib.suppress(ValueError, SyntaxError):
         if ast.literal_eval(repr(key)) == key:
             return repr(key)
-    return repr(str(key))
+    return _AS_TEXT + repr(str(key))

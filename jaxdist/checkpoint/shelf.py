@@ -5,10 +5,12 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import jax
 
 from jaxdist.checkpoint.store import (
     ARRAYS,
@@ -20,6 +22,8 @@ from jaxdist.checkpoint.store import (
 )
 
 logger = logging.getLogger("jaxdist")
+
+T = TypeVar("T")
 
 # The step, and a revision for a step that was saved again after something changed.
 _NAME = re.compile(r"([0-9]+)(?:-([0-9]+))?")
@@ -35,7 +39,7 @@ class Shelf:
     """A folder of checkpoints. What else is in it is left alone."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._used = path, path.with_name(".has-checkpoints")
 
     def names(self) -> list[str]:
         """The finished checkpoints, oldest first."""
@@ -48,7 +52,7 @@ class Shelf:
         return {step_of(name): name for name in self.names()}
 
     def readable(self) -> list[Checkpoint]:
-        """Those whose manifest is intact, oldest first."""
+        """Those whose manifest is intact, and their base's, oldest first."""
         found = []
         for name in self.names():
             with contextlib.suppress(DamagedCheckpointError):
@@ -70,22 +74,36 @@ class Shelf:
 
         Newer ones are set aside, if a `lock` is given and can be had.
         """
+        damage, intact = {}, None
         for name in reversed(self.names()):
             try:
-                Checkpoint(self.path / name).verify()
-                return name
+                intact = Checkpoint(self.path / name).verify().path.name
+                break
             except DamagedCheckpointError as error:
-                outcome = "skipped"
-                if lock:
-                    with contextlib.suppress(OSError), lock:
-                        outcome = f"set aside as {self._move_aside(name)}"
-                logger.warning("Checkpoint %s is damaged, and is %s: %s.", name, outcome, error)
-        if self.names() or self.set_aside():
+                damage[name] = error
+        for name, found in damage.items():
+            outcome = "skipped"
+            # With nothing to fall back on, those that lack only their base wait for a backup of it.
+            if lock and (intact or str(found).startswith(f"{self.path / name}/")):
+                with contextlib.suppress(OSError), lock:
+                    outcome = f"set aside as {self._move_aside(name)}"
+            logger.warning("Checkpoint %s is damaged, and is %s: %s.", name, outcome, found)
+        if not intact and (damage or self.set_aside() or self._used.exists()):
             raise DamagedCheckpointError(
-                f"Every checkpoint in {self.path} is damaged. Restore one from a backup, or start "
-                "afresh in another folder."
+                f"Every checkpoint in {self.path} is damaged or gone. Restore one from a backup, "
+                "or start afresh in another folder."
             )
-        return None
+        return intact
+
+    def despite_retention(self, read: Callable[[], T]) -> T:
+        """`read()`, and again if it failed while a running job deleted a checkpoint."""
+        while True:
+            before = set(self.names())
+            try:
+                return read()
+            except Exception:
+                if jax.process_count() > 1 or before <= set(self.names()):
+                    raise
 
     def open(self, name: str) -> Checkpoint:
         """A checkpoint that passes every digest."""
@@ -104,6 +122,7 @@ class Shelf:
         """Makes a sealed checkpoint appear."""
         self.unfinished(name).rename(self.path / name)
         sync(self.path)
+        self._used.touch()
 
     def sweep(self) -> None:
         """Removes what interrupted saves and deletions left. Call it with the folder's lock."""
@@ -116,7 +135,7 @@ class Shelf:
         steps = {step_of(name): name for name in found}
         kept = {name for name in (*also, *list(steps.values())[-newest:]) if name in found}
         kept |= {name for name in found if not _holds_only_its_own(found[name])}
-        kept |= {base["name"] for name in kept if (base := found[name].manifest["base"])}
+        kept |= {base.path.name for name in kept if (base := found[name].base)}
         for name in reversed(found):  # a base goes after those that build on it
             if name not in kept:
                 shutil.rmtree((self.path / name).rename(self.unfinished(name)))

@@ -40,7 +40,8 @@ class Snapshot:
             snapshot.described[name] = described
             if array is not None:
                 snapshot.arrays[name] = _on_host(array, spare.pop(name, None))
-            if jax.process_count() > 1 and getattr(array, "is_fully_addressable", True):
+            timing = type(found[name].leaf) is float  # such as seconds; process 0's is saved
+            if jax.process_count() > 1 and getattr(array, "is_fully_addressable", not timing):
                 snapshot.unshared[name] = digest(described, [] if array is None else [array])
         return snapshot
 

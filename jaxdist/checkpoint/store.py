@@ -1,6 +1,5 @@
 """One checkpoint on disk: arrays that orbax wrote, and a manifest with a digest of every file."""
 
-import functools
 import hashlib
 import json
 import os
@@ -80,16 +79,12 @@ class Checkpoint:
                 f"{FORMAT_VERSION}: upgrade jaxdist."
             )
         self.leaves: dict[str, leaves.Description] = self.manifest["leaves"]
-
-    @functools.cached_property
-    def base(self) -> "Checkpoint | None":
+        self.base: Checkpoint | None = None
         """The full checkpoint that holds the arrays which this one left out."""
-        if (named := self.manifest["base"]) is None:
-            return None
-        base = Checkpoint(self.path.with_name(named["name"]))
-        if base.digest != named["digest"]:
-            raise DamagedCheckpointError(f"{base.path} is not the checkpoint that it builds on")
-        return base
+        if named := self.manifest["base"]:
+            self.base = Checkpoint(path.with_name(named["name"]))
+            if self.base.digest != named["digest"]:
+                raise DamagedCheckpointError(f"{self.base.path} is not the one that it builds on")
 
     def verify(self) -> "Checkpoint":
         """Reads every file, so that orbax never parses a damaged one."""

@@ -63,6 +63,12 @@ class Triggers:
             self._reason = "interval"
         return self._reason
 
+    def saving(self, step: int) -> str | None:
+        """As `saved`, with any process's signal as the reason, asked for or not. All call it."""
+        if any(this_job().gather(self.signalled)):
+            self._reason = PREEMPTION
+        return self.saved(step)
+
     def saved(self, step: int) -> str | None:
         """Notes that `step` is in a checkpoint, and returns the reason that there was for it."""
         reason, self._reason = self._reason, None

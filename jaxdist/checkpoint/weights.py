@@ -28,15 +28,20 @@ def load_weights(
         like: parameters whose classes the result should have, such as an Equinox module. Without
             it, containers other than dicts, lists and (named) tuples come back as dicts.
     """
-    checkpoint = _choose(Shelf(Path(folder).expanduser().resolve() / "checkpoints"), step)
-    parts = [
-        outline.child(checkpoint.manifest["outline"], name)
-        for name in ("ema" if ema else "params", "model_state")
-    ]
-    if parts[0] is None:
-        raise ValueError(f"ema=True, but the run in {folder} had no ema_decay.")
-    arrays = loading.read(checkpoint, dict.fromkeys(outline.names_in({"children": parts})))
-    params, model_state = (outline.filled(part, arrays) for part in parts)
+    shelf = Shelf(Path(folder).expanduser().resolve() / "checkpoints")
+
+    def read() -> list[PyTree]:
+        checkpoint = _choose(shelf, step)
+        parts = [
+            outline.child(checkpoint.manifest["outline"], name)
+            for name in ("ema" if ema else "params", "model_state")
+        ]
+        if parts[0] is None:
+            raise ValueError(f"ema=True, but the run in {folder} had no ema_decay.")
+        arrays = loading.read(checkpoint, dict.fromkeys(outline.names_in({"children": parts})))
+        return [outline.filled(part, arrays, exactly=False) for part in parts]
+
+    params, model_state = shelf.despite_retention(read)
     if like is not None:
         by_path = dict(named_leaves(params))
         wanted = {name: x.shape for name, x in named_leaves(like) if is_float(x)}
@@ -68,6 +73,10 @@ def _choose(shelf: Shelf, step: Any) -> Checkpoint:
         raise ValueError(
             f"step={step!r} is not saved in {shelf.path.parent}: pass 'best', 'latest' or one of "
             f"{list(saved)}."
+        )
+    if names[step] not in shelf.names():
+        raise ValueError(
+            f"The best step, {names[step]}, is no longer saved: pass one of {list(saved)}."
         )
     return checkpoint if names[step] == latest else shelf.open(names[step])
 

@@ -171,4 +171,5 @@ def launch(
             raise ValueError(f"There is no file {script}. For a module, pass -m.")
         command = [sys.executable, *["-m"] * module, script, *(arguments or [])]
         launcher = Launcher(command, processes, devices, max_restarts, min_processes, grace_seconds)
-    raise typer.Exit(launcher.run())
+        status = launcher.run()
+    raise typer.Exit(status)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import os
 import socket
 import sys
 import time
@@ -18,6 +19,7 @@ from jax.experimental import multihost_utils
 from jaxdist.cluster import rendezvous
 from jaxdist.cluster.announcements import Announcements
 from jaxdist.cluster.channel import Channel
+from jaxdist.cluster.launcher import REQUESTS
 from jaxdist.cluster.preemption import PREEMPTED_STATUS, Preempted
 from jaxdist.cluster.watchdog import Watchdog
 
@@ -41,7 +43,8 @@ class Job:
         self.news = Announcements(self.channel, self.watchdog)
         self.channel.start()
         if size > 1:
-            atexit.register(self.watchdog.depart)
+            atexit.register(self._leave)
+        if size > 1 or REQUESTS in os.environ:
             self._show, sys.excepthook = sys.excepthook, self._fail
 
     def decide(
@@ -86,6 +89,13 @@ class Job:
         """Each process's `value`."""
         return self.decide(list, value)
 
+    def _leave(self) -> None:
+        """JAX shuts down after this, and would then wait for ever for a collective under way."""
+        self.watchdog.depart()
+        if self.watchdog.meetings:  # or JAX may not have started, and must not now
+            with self.watchdog.waiting(), contextlib.suppress(jax.errors.JaxRuntimeError):
+                jax.block_until_ready(jax.live_arrays())
+
     def _fail(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if isinstance(error, Preempted):  # all are leaving, in step
             print(f"jaxdist: {error}", file=sys.stderr)
@@ -93,6 +103,8 @@ class Job:
         if "gloo" in str(error).lower() or isinstance(error, jax.errors.JaxRuntimeError):
             time.sleep(0.2)  # a collective fails when a peer is gone, and that is the first cause
         self._show(kind, error, trace)
+        if self.size == 1:
+            return
         summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
         self.channel.abort(self.rank, f"process {self.rank} failed with {summary}", [self.rank], 1)
 

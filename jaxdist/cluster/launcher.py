@@ -67,16 +67,17 @@ class Launcher:
             request = Path(folder) / "size"
             while True:
                 with self._started(size, request) as workers:
-                    ends, wanted = self._supervise(workers, request)
-                rank, status = first_cause(ends)
-                if not status:
-                    return 0
-                if self._stopping:
+                    finished, wanted = self._supervise(workers, request)
+                ends = finished | {r: -signal.SIGKILL for r in range(size) if r not in finished}
+                rank, code = first_cause(ends)
+                status = 128 - code if code < 0 else code
+                if self._stopping or not (code or wanted):
                     return status
-                if wanted and status == PREEMPTED_STATUS:
+                if wanted and code in (0, PREEMPTED_STATUS):  # a script may catch jd.Preempted
                     self._say(f"resizing from {size} to {wanted} processes")
                 else:
-                    self._say(f"process {rank} failed first, {_described(status)}")
+                    how = _described(code) if rank in finished else "it hung, and was killed here"
+                    self._say(f"process {rank} failed first: {how}")
                     if restarts == self.max_restarts or status == _USAGE_STATUS:
                         return status
                     restarts += 1
@@ -97,12 +98,12 @@ class Launcher:
             "JAXDIST_PORT": port,
             REQUESTS: str(request),
         }
-        workers, copiers = [], []
+        workers, copiers, own = [], [], [self._own_variables(rank, size) for rank in range(size)]
         with subprocess.Popen(_REAPER, stdin=subprocess.PIPE, process_group=0) as reaper:
             for rank in range(size):
                 worker = subprocess.Popen(
                     self.command,
-                    env=shared | self._own_variables(rank, size),
+                    env=shared | own[rank],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
@@ -118,19 +119,25 @@ class Launcher:
             copier.join(_STRAGGLER_SECONDS)
 
     def _own_variables(self, rank: int, size: int) -> dict[str, str]:
-        own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        if count := self.devices:
-            own["JAX_NUM_CPU_DEVICES"] = str(count)
-            own["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(count)))
-            every = ",".join(map(str, range(size * count)))
-            gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank * count : (rank + 1) * count])
-        return own
+        count = self.devices or 1
+        every = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(size * count))))
+        gpus = every.split(",")[rank * count : (rank + 1) * count]
+        if len(gpus) < count and every not in ("", "-1"):
+            raise ValueError(
+                f"{size} processes of {count} GPU(s) need more than CUDA_VISIBLE_DEVICES={every}."
+            )
+        return {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            "JAX_LOCAL_DEVICE_IDS": ",".join(map(str, range(count))),
+            **({"JAX_NUM_CPU_DEVICES": str(count)} if self.devices else {}),
+        }
 
     def _supervise(
         self, workers: list[subprocess.Popen[bytes]], request: Path
     ) -> tuple[dict[int, int], int | None]:
-        """Each process's exit status, in the order of their ends, and the size that was asked."""
+        """The return codes of those that ended, in that order, and the size that was asked."""
         ends: dict[int, int] = {}
         deadline, wanted = float("inf"), None
         while len(ends) < len(workers) and time.monotonic() < deadline:
@@ -148,13 +155,11 @@ class Launcher:
                     deadline = min(deadline, time.monotonic() + self.grace_seconds)
             for rank, worker in enumerate(workers):
                 if rank not in ends and (code := worker.poll()) is not None:
-                    ends[rank] = code if code >= 0 else 128 - code
+                    ends[rank] = code
                     if code:
                         saved = code == PREEMPTED_STATUS
                         patience = self.grace_seconds if saved else _STRAGGLER_SECONDS
                         deadline = min(deadline, time.monotonic() + patience)
-        for rank in range(len(workers)):
-            ends.setdefault(rank, 128 + signal.SIGKILL)
         return ends, wanted
 
     def _copy(self, source: IO[bytes], target: Any, rank: int) -> None:
@@ -170,13 +175,11 @@ class Launcher:
 
 
 def first_cause(ends: dict[int, int]) -> tuple[int, int]:
-    """The rank and status that explain the others, of statuses in the order of their ends."""
+    """The rank and return code that explain the others, of codes in the order of their ends."""
     # JAX aborts a process whose coordinator is gone.
-    consequences = (BYSTANDER_STATUS, 128 + signal.SIGABRT)
+    consequences = (BYSTANDER_STATUS, -signal.SIGABRT)
     return min(ends.items(), key=lambda end: (end[1] == 0, end[1] in consequences))
 
 
-def _described(status: int) -> str:
-    if status - 128 in list(signal.Signals):
-        return f"by {signal.Signals(status - 128).name}"
-    return f"with status {status}"
+def _described(code: int) -> str:
+    return f"{signal.strsignal(-code)} (signal {-code})" if code < 0 else f"status {code}"

@@ -1,6 +1,7 @@
 """SIGTERM, as a request to save and stop."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -26,8 +27,17 @@ def on_sigterm(note: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: note())
+    process, before = os.getpid(), signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+
+    def handle(*_: object) -> None:
+        if os.getpid() == process:
+            note()
+        else:  # a forked child, such as a data loader's worker, ends as it would have
+            signal.signal(signal.SIGTERM, before)
+            signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, handle)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
+        signal.signal(signal.SIGTERM, before)

@@ -1,7 +1,7 @@
 """One collective of a traced program, and what it sends between nodes.
 
-XLA's own collectives are modelled as rings in device order, which is what Gloo runs;
-`tests/test_network.py` checks that against the kernel.
+XLA's own collectives are modelled as rings in device order, a sum's backwards, which is what Gloo
+runs; `tests/test_network.py` checks that against the kernel.
 """
 
 from collections.abc import Iterator
@@ -46,9 +46,8 @@ class Operation(NamedTuple):
         elif self.kind == "all_to_all":
             moves = [((places + shift) % size, nbytes / size) for shift in range(1, size)]
         else:
-            moves = [
-                ((places + 1) % size, nbytes * (size - 1) * _RING_TURNS.get(self.kind, size) / size)
-            ]
+            each = nbytes * (size - 1) * _RING_TURNS.get(self.kind, size) / size
+            moves = [((places + (-1 if self.kind == "psum" else 1)) % size, each)]
         for targets, each in moves:
             crossing = nodes != nodes[:, targets]
             yield nodes[crossing], nodes[:, targets][crossing], each

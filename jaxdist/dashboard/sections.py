@@ -119,10 +119,10 @@ def _communication(run: Record, stats: TrainingStats) -> Section:
     facts = {
         "Share of a step": shown("{:.0%}", stats.communication_overhead),
         "Link rate": shown("{:,.1f} MB/s", stats.link_mb_s),
-        "Synchronisations": shown("{:,.3g} /s", patterns.gradient_sync_frequency),
-        "All-reduces": shown("{:,.3g} /s", patterns.allreduce_frequency),
-        "All-gathers": shown("{:,.3g} /s", patterns.allgather_frequency),
-        "Point to point": shown("{:,.3g} /s", patterns.p2p_frequency),
+        "Synchronisations": shown("{:,.2f} /s", patterns.gradient_sync_frequency),
+        "All-reduces": shown("{:,.2f} /s", patterns.allreduce_frequency),
+        "All-gathers": shown("{:,.2f} /s", patterns.allgather_frequency),
+        "Point to point": shown("{:,.2f} /s", patterns.p2p_frequency),
     }
     traffic = {(h.source_node, h.target_node): h.traffic_volume for h in patterns.hotspots}
     what = "node" if run.status.get("mesh", [2])[0] > 1 else "device"
@@ -155,10 +155,13 @@ def _health(run: Record, stats: TrainingStats) -> Section:
 
 def _convergence(run: Record, stats: TrainingStats) -> Section:
     validation = run.column("validation", "loss")
+    evaluations = (
+        row["validation"].get("loss") for row in reversed(run.rows) if "validation" in row
+    )
     known = validation[np.isfinite(validation)]
     facts = {
-        "Last loss": shown("{:.4g}", _last(run.column("loss"))),
-        "Last validation loss": shown("{:.4g}", _last(validation)),
+        "Last loss": shown("{:.4g}", run.rows[-1].get("loss") if run.rows else None),
+        "Last validation loss": shown("{:.4g}", next(evaluations, None)),
         "Best validation loss": shown("{:.4g}", known.min() if len(known) else None),
     }
 

@@ -39,6 +39,8 @@ class Link:
         self._mesh = mesh
         self._programs: dict[Hashable, tuple[Any, float]] = {}
         self.last_seconds = 0.0
+        self.most_bytes = max(_BULK_BYTES)
+        """The largest sum that there is memory for."""
 
     def replay(self, operations: Sequence[Operation]) -> float:
         """The seconds that a program's collectives take when no device is late for them."""
@@ -58,7 +60,7 @@ class Link:
     def mb_per_second(self) -> float:
         """The rate at which a node can send, from one large sum."""
         for size in _BULK_BYTES:
-            timing = self.sum(Hierarchical(), size)
+            timing = self.sum(Hierarchical(), min(size, self.most_bytes))
             if timing.seconds > _TOO_SHORT_SECONDS:
                 break
         return timing.wire_bytes / timing.seconds / 1e6

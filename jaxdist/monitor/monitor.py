@@ -18,7 +18,7 @@ from jaxdist.monitor.programs import Launches
 from jaxdist.monitor.sensors import BusyMeter, Sensors
 from jaxdist.monitor.stats import Profile, Totals, TrainingStats
 from jaxdist.monitor.telemetry import Telemetry
-from jaxdist.monitor.timeline import Timeline
+from jaxdist.monitor.timeline import Pace, Timeline
 
 _SENSOR_SECONDS = 5.0
 _FIRST_LOOK_SECONDS = 30.0  # so that a slow run is explained long before its hundredth step
@@ -72,7 +72,7 @@ class Monitor:
             for device, sample in self._sensors.read().items():
                 self.telemetry.record(device, sample)
         if self.collective_seconds is None:
-            if now >= self._first_look and self.timeline.pace():
+            if now >= self._first_look and self.pace():
                 self._first_look = float("inf")
                 news.announce(self._topic, "look")
             if news.poll(self._topic):
@@ -88,13 +88,13 @@ class Monitor:
     def forget_steps(self) -> None:
         """The step has changed, so what was measured of it no longer holds."""
         self.timeline.forget()
-        self._launches.recent.clear()
+        self._launches.clear()
         self.collective_seconds = None
 
     def conclude(self) -> None:
         """Ends a stretch of training: measures the link if that is yet to be done. Together."""
         unmeasured, long = self.collective_seconds is None, self.totals.seconds > _WORTH_A_LOOK
-        if this_job().decide(lambda _: unmeasured and long and bool(self.timeline.pace())):
+        if this_job().decide(lambda _: unmeasured and long and bool(self.pace())):
             self.measure_link()
         else:
             self.share()
@@ -110,7 +110,7 @@ class Monitor:
             launches * self.link.replay(program.operations(wire_bytes))
             for program, launches in self._launches.per_step().items()
         )
-        changed = before and max(seconds, before) > _CHANGE * min(seconds, before) + 1e-3
+        changed = before is None or max(seconds, before) > _CHANGE * min(seconds, before) + 1e-3
         if self.mesh.size > 1 and job.decide(lambda _: changed or self.clock() >= self._rate_due):
             self.link_mb_s = self.link.mb_per_second()
             self._rate_due = self.clock() + self.link.last_seconds / _RATE_BUDGET
@@ -119,7 +119,7 @@ class Monitor:
 
     def share(self) -> None:
         """Gives every process the others' telemetry and timings. Together."""
-        busy, pace = self._busy and self._busy.read(), self.timeline.pace()
+        busy, pace = self._busy and self._busy.read(), self.pace()
         processor = busy * pace.step if busy and pace else None
         effort = self._own_effort()._replace(processor=processor)
         everyone = this_job().gather([effort, self.telemetry.export()])
@@ -128,16 +128,24 @@ class Monitor:
             if process != jax.process_index():
                 self.telemetry.merge(samples)
 
+    def pace(self) -> Pace | None:
+        """The recent steps' times, over whole rounds."""
+        syncs = [
+            rate for program, rate in self._launches.per_step().items() if program.synchronises
+        ]
+        self.timeline.round_steps = max(round(1 / max(syncs)), 1) if syncs else 1
+        return self.timeline.pace()
+
     def stats(self) -> TrainingStats:
         """All that is known now."""
-        pace, reported = self.timeline.pace(), self.telemetry.latest("communication_bandwidth_mb_s")
+        pace = self.pace()
         stats = dataclasses.replace(
             self.totals.stats(self.exact_bytes),
             step_time=pace.step if pace else None,
             gpu_utilization=self.telemetry.latest("utilization"),
             memory_usage=self.telemetry.latest("memory_usage"),
             communication_overhead=self._overhead(),
-            link_mb_s=min(reported.values()) if reported else self.link_mb_s,
+            link_mb_s=self._rate(),
             batch_sizes=self.batch_sizes,
             failed_nodes=self.failed_nodes,
             performance_trend=self.timeline.trend(),
@@ -153,27 +161,31 @@ class Monitor:
 
     def patterns(self) -> CommunicationPatterns:
         """The collectives of recent steps."""
-        pace, totals = self.timeline.pace(), self.totals
+        pace, totals = self.pace(), self.totals
         if not (totals.seconds and (per_step := self._launches.per_step())):
             return CommunicationPatterns()
         seconds = pace.step if pace else totals.seconds / totals.steps
-        return patterns_of(per_step, seconds, self.last_wire_bytes, self.link_mb_s)
+        return patterns_of(per_step, seconds, self.last_wire_bytes, self._rate())
 
     def workload(self) -> dict[str, float | None]:
         """What an `AutoScaler` needs. Utilization counts only once every device has a sample."""
-        pace, shares = self.timeline.pace(), self.telemetry.latest("utilization").values()
+        pace, shares = self.pace(), self.telemetry.latest("utilization").values()
         return {
             "utilization": statistics.fmean(shares) if len(shares) == self.mesh.size else None,
             "throughput": pace.examples / pace.step if pace and pace.step else None,
         }
 
+    def _rate(self) -> float | None:
+        reported = self.telemetry.latest("communication_bandwidth_mb_s")
+        return min(reported.values(), default=self.link_mb_s)
+
     def _overhead(self) -> float | None:
-        pace = self.timeline.pace()
+        pace = self.pace()
         if self.collective_seconds is None or not (pace and pace.step):
             return None
         return min(self.collective_seconds / pace.step, 1.0)
 
     def _own_effort(self) -> Effort:
-        pace = self.timeline.pace()
+        pace = self.pace()
         effort = Effort(pace.idle_for_input, pace.idle_for_host) if pace else Effort()
         return effort._replace(compute=self.compute_seconds)

@@ -64,7 +64,7 @@ def patterns_of(
         syncs += program.synchronises * rate
     busiest = sorted(traffic.items(), key=lambda item: (-item[1], item[0]))[:_MOST_HOTSPOTS]
     hotspots = tuple(
-        CommunicationHotspot(*pair, volume, link_mb_s and min(volume / link_mb_s, 1.0))
+        CommunicationHotspot(*pair, volume, min(volume / link_mb_s, 1.0) if link_mb_s else None)
         for pair, volume in busiest
     )
     return CommunicationPatterns(*counts, syncs, hotspots, modelled)

@@ -12,19 +12,41 @@ from jaxdist.collectives.meter import Meter, collecting
 from jaxdist.collectives.operation import Operation
 from jaxdist.monitor.hlo import Counts, collective_counts
 
-_REMEMBERED_LAUNCHES = 256
+_REMEMBERED_RUNS = 64
 
 
 class Launches:
     """The programs that recent steps ran."""
 
     def __init__(self) -> None:
-        self.recent: collections.deque[Program] = collections.deque(maxlen=_REMEMBERED_LAUNCHES)
         self.synchronisations = 0
+        self._runs: collections.deque[list[Any]] = collections.deque(maxlen=_REMEMBERED_RUNS)
+        """Each program, and how many times in a row it ran."""
+
+    def add(self, program: "Program") -> None:
+        """Notes a launch."""
+        self.synchronisations += program.synchronises
+        if not self._runs or self._runs[-1][0] is not program:
+            self._runs.append([program, 0])
+        self._runs[-1][1] += 1
+
+    def clear(self) -> None:
+        """Forgets the programs so far."""
+        self._runs.clear()
+
+    def latest(self, count: int) -> list["Program"]:
+        """The programs of the last `count` runs, each once."""
+        return list(dict.fromkeys(program for program, _ in list(self._runs)[-count:]))
 
     def per_step(self) -> dict["Program", float]:
-        """How often each has run, for each step."""
-        counts = collections.Counter(self.recent)
+        """How often each has run, for each step, over whole rounds if there were any."""
+        runs = list(self._runs)
+        if ends := [i for i, (program, _) in enumerate(runs) if not program.is_step]:
+            alike = [i for i in ends if runs[i][0] is runs[ends[-1]][0]]
+            runs = runs[alike[0] + 1 if alike[1:] else 0 : ends[-1] + 1]
+        counts: collections.Counter[Program] = collections.Counter()
+        for program, count in runs:
+            counts[program] += count
         steps = sum(count for program, count in counts.items() if program.is_step)
         return {program: count / steps for program, count in counts.items()} if steps else {}
 
@@ -62,8 +84,7 @@ class Program:
         result = self.jitted(*arguments)
         if self._arguments is None:
             self._arguments = jax.tree.map(_abstract, arguments)
-        self._launches.recent.append(self)
-        self._launches.synchronisations += self.synchronises
+        self._launches.add(self)
         return result
 
     @functools.cached_property

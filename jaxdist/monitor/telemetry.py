@@ -50,12 +50,9 @@ class Telemetry:
 
     def values(self, field: str, within: float = EXPIRY_SECONDS) -> dict[int, list[float]]:
         """Each device's readings of `field` of the last `within` seconds, oldest first."""
-        oldest, known = self._clock() - min(within, EXPIRY_SECONDS), self._others | self._own
-        found = {
-            device: [getattr(sample, field) for at, sample in known[device] if at >= oldest]
-            for device in self.ids
-            if device in known
-        }
+        oldest = self._clock() - min(within, EXPIRY_SECONDS)
+        known = {d: [*self._others.get(d, ()), *self._own.get(d, ())] for d in self.ids}
+        found = {d: [getattr(s, field) for at, s in known[d] if at >= oldest] for d in self.ids}
         measured = {device: [x for x in xs if x is not None] for device, xs in found.items()}
         return {device: xs for device, xs in measured.items() if xs}
 
@@ -75,15 +72,19 @@ class Telemetry:
         )
 
     def export(self) -> list[Any]:
-        """This process's last sample of each device, with its age, as plain data."""
+        """This process's last reading of each device and field, with its age, as plain data."""
         now = self._clock()
-        return [[d, now - kept[-1][0], kept[-1][1].to_dict()] for d, kept in self._own.items()]
+        last = {
+            (device, field): [device, now - at, field, value]
+            for device, kept in self._own.items()
+            for at, sample in kept
+            for field, value in vars(sample).items()
+            if value is not None
+        }
+        return list(last.values())
 
     def merge(self, exported: list[Any]) -> None:
         """Takes in another process's `export`."""
-        for device, age, sample in exported:
-            earlier = self._others.get(device, [])[-_KEPT:]
-            self._others[device] = [
-                *earlier,
-                (self._clock() - age, GpuTelemetrySample.from_dict(sample)),
-            ]
+        for device, age, field, value in exported:
+            sample = self._clock() - age, GpuTelemetrySample(**{field: value})
+            self._others[device] = [*self._others.get(device, [])[-_KEPT:], sample]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxdist.cluster.job import this_job
 from jaxdist.cluster.startup import initialize
@@ -51,6 +52,7 @@ _RECIPES: dict[str, tuple[dict[str, Any], float | None]] = {
         0.024,
     ),
 }
+_BASELINES = ["exact", "Half()"]
 _REPEATS = 5
 _LONGEST_REPLAY_SECONDS = 2.0  # beyond this the link's rate says all
 
@@ -91,8 +93,10 @@ def advise(
         validate("link_mbit_s", link_mbit_s, Positive | None),
     )
     latency = validate("latency_ms", latency_ms, NonNegative) / 1e3
-    for given in (candidates or {}).values():
+    for name, given in (candidates or {}).items():
         refuse_unsound(given, training)
+        if name in _BASELINES or given.num_devices not in (None, config.num_devices):
+            raise ValueError(f"Candidate {name!r} needs a name of its own, and config's devices.")
     initialize(training.distributed)
     devices = DistributedConfig(num_devices=config.num_devices, local_group_size=config.node_size)
     parts = Assembly(
@@ -120,14 +124,19 @@ def advise(
     )
     compute, grads = rehearsal.gradient(inputs, rows, _REPEATS)
     compute, activations = _slowest(compute), rehearsal.gradient_megabytes(inputs, rows)
-    ranked = []
+    ranked, figures, steps = [], {}, training.max_steps or 1800
     for name, (candidate, quality) in _candidates(devices, shape, training, candidates).items():
-        period = _mean_period(candidate.local_steps, training.max_steps or 1800)
+        exact_share, period = _rounds(candidate.local_steps, steps)
         rest = rehearsal.rest(candidate, inputs, grads, _REPEATS, period=period)
-        work = compute + _slowest(rest.seconds)
         sends = sum(rate * sending(operations) for operations, rate in rest.collectives)
-        figures = work + sends, sends, round(rest.wire_bytes), rest.megabytes + activations
-        ranked.append(Candidate(name, candidate, _code(candidate), *figures, quality))
+        figures[name] = np.array([compute + _slowest(rest.seconds) + sends, sends, rest.wire_bytes])
+        step, sends, wire = (
+            exact_share * figures["exact"] + (1 - exact_share) * figures[name]
+        ).tolist()
+        held = rest.megabytes + activations
+        ranked.append(
+            Candidate(name, candidate, _code(candidate), step, sends, round(wire), held, quality)
+        )
     ranked.sort(key=lambda candidate: candidate.step_time)
     advice = Advice(tuple(ranked), shape[0], model.mb_s if model else None, predicted, compute)
     logger.info("%s", advice)
@@ -153,19 +162,21 @@ def _candidates(
     own: Mapping[str, DistributedConfig] | None,
 ) -> dict[str, tuple[DistributedConfig, float | None]]:
     base = devices.replace(sync_strategy=Hierarchical()) if min(shape) > 1 else devices
-    names = list(_RECIPES) if own is None else ["exact", "Half()"]
+    names = list(_RECIPES) if own is None else _BASELINES
     found = {name: (base.replace(**_RECIPES[name][0]), _RECIPES[name][1]) for name in names}
     usable = {
         n: x for n, x in found.items() if not (x[0].apart and training.mixed_precision == "fp16")
     }
-    return {name: (config, None) for name, config in (own or {}).items()} | usable
+    return usable | {name: (config, None) for name, config in (own or {}).items()}
 
 
-def _mean_period(rounds: DiLoCo | None, steps: int) -> float:
-    done = count = 0
+def _rounds(rounds: DiLoCo | None, steps: int) -> tuple[float, float]:
+    """The share of steps that come before the first round, and the rounds' mean length."""
+    first = done = min(rounds.start_step, steps) if rounds else 0
+    count = 0
     while rounds and done < steps:
-        done, count = done + (rounds.period(done) if done >= rounds.start_step else 1), count + 1
-    return done / count if count else 1.0
+        done, count = done + rounds.period(done), count + 1
+    return first / steps, (done - first) / count if count else 1.0
 
 
 def _slowest(seconds: float) -> float:

@@ -1,5 +1,6 @@
 """Puts a batch's rows on the devices."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from jax import P
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdist.trees import PyTree, path_name
+
+_ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16
 
 
 class Batch(NamedTuple):
@@ -78,13 +81,28 @@ def columns_of(tree: PyTree) -> tuple[PyTree, int]:
     return columns, count
 
 
+def take_rows(array: Any, positions: np.ndarray) -> Any:
+    """A copy of some rows, aligned so that a CPU device can use it without a second copy."""
+    if not isinstance(array, np.ndarray):
+        return array[positions]
+    shape = len(positions), *array.shape[1:]
+    nbytes = math.prod(shape) * array.itemsize
+    if nbytes < _WORTH_ALIGNING or not (
+        array.flags.c_contiguous and array.flags.aligned
+    ):  # else copied whole
+        return np.asarray(array[positions])
+    room = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    out = room[-room.ctypes.data % _ALIGNMENT :][:nbytes].view(array.dtype).reshape(shape)
+    return np.take(np.asarray(array), positions, 0, out, mode="clip")
+
+
 def rows_of(batch: PyTree) -> Rows:
     """The rows of a batch that a user handed over."""
     columns, count = columns_of(batch)
     on_devices = all(isinstance(x, jax.Array) for x in jax.tree.leaves(columns))
     return Rows(
         count,
-        lambda positions: jax.tree.map(lambda x: np.asarray(x)[positions], columns),
+        lambda positions: jax.tree.map(lambda x: take_rows(np.asarray(x), positions), columns),
         columns if on_devices else None,
     )
 

@@ -1,5 +1,6 @@
 """Measures a trainer's memory, and plans its step under `DistributedConfig.memory`."""
 
+import functools
 import logging
 import resource
 from collections.abc import Callable, Iterator
@@ -31,47 +32,78 @@ class Budgeting:
         self, run: Run, blueprint: Blueprint, engine_for: Callable[[Plan], Engine]
     ) -> None:
         self._run, self._blueprint, self._engine_for = run, blueprint, engine_for
-        self._footprints: dict[Layout, Footprint] = {}
+        self._footprints: dict[tuple[Layout, str], Footprint] = {}
+        self._batches: dict[str, Batch] = {}
+        """The shapes that a plan must fit, the usual batch's first."""
+        self.batch_copies = 1
+        """2 in `fit`, which loads the next batch before it launches a step."""
+        self._seen: set[Any] = set()
         self._read_at = run.monitor.clock()
 
-    def replan(self, plan: Plan, batch: Batch) -> tuple[Plan, Budget | None]:
-        """The plan for the strategy's budget now. `batch` has the usual size, evenly shared."""
+    def replan(self, plan: Plan, usual: Batch) -> tuple[Plan, Budget | None]:
+        """The plan for the strategy's budget now. `usual` is a whole batch, evenly shared."""
+        self._batches = {str(usual): usual} | self._batches
         budget = self._budget(plan)
-        if budget is None:
-            return plan, None
-        run, config = self._run, self._blueprint.config
-        traits = traits_of(self._blueprint, run, batch)
-        rows = jax.tree.leaves(batch.even)[0].shape[0] // run.mesh.size
+        return (self._plan_for(plan, budget) if budget else plan), budget
+
+    def make_room(self, plan: Plan, usual: Batch, batch: Batch) -> Plan:
+        """`plan`, or a tighter one if `batch` has a new shape that would not fit it."""
+        leaves, structure = jax.tree.flatten(batch)
+        if (
+            batch.counts is not None
+            or (key := (structure, *(x.shape for x in leaves))) in self._seen
+        ):
+            return plan
+        assert plan.layout and plan.budget_mb and plan.planned_mb
+        self._seen.add(key)
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), batch
+        )
+        self._batches = {str(usual): usual, **self._batches, str(like): like}
+        room = max(plan.budget_mb, plan.planned_mb)
+        if self._measure(plan, plan.layout).total <= room:
+            return plan
+        return self._plan_for(plan, Budget(room, "a batch of another shape has come"))
+
+    def _plan_for(self, plan: Plan, budget: Budget) -> Plan:
+        run, usual = self._run, next(iter(self._batches.values()))
+        traits = traits_of(self._blueprint, run, usual)
+        rows = jax.tree.leaves(usual.even)[0].shape[0] // run.mesh.size
         freedom = Freedom(
             rows if traits.splits_exactly else 1,
             traits.has_layers,
-            config.can_shard and run.mesh.shape["local"] > 1,
+            self._blueprint.config.can_shard and run.mesh.shape["local"] > 1,
         )
-
-        def measure(layout: Layout) -> Footprint:
-            if layout not in self._footprints:
-                own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
-                self._footprints[layout] = Footprint(*this_job().decide(lambda x: x[0], own))
-            return self._footprints[layout]
-
         try:
-            layout = choose_layout(budget, freedom, measure)
+            layout = choose_layout(budget, freedom, functools.partial(self._measure, plan))
         except NoPlanError as error:
             if plan.budget_mb is None:
                 raise
-            layout = error.smallest  # a run that is under way goes on
-            budget = budget._replace(
-                mb=measure(layout).total, reason=f"nothing is smaller, and {budget.reason}"
-            )
-        footprint = measure(layout)
+            if (layout := error.smallest) != plan.layout:
+                logger.warning("%s The run goes on with that.", error)
+        footprint = self._measure(plan, layout)
         if layout != plan.layout or plan.budget_mb is None:
             logger.info(
                 "Planned %s in %.1f MB of a budget of %.1f MB: %s.",
                 *(layout, footprint.total, budget.mb, budget.reason),
             )
+            plan = plan.replace(batch_sizes=None)  # they were whole micro-batches
         rest = use_of_the_rest(budget, footprint)
-        plan = plan.replace(layout=layout, planned_mb=footprint.total, budget_mb=budget.mb, **rest)
-        return plan, budget
+        return plan.replace(
+            layout=layout, planned_mb=footprint.total, budget_mb=max(budget.mb, 1e-3), **rest
+        )
+
+    def _measure(self, plan: Plan, layout: Layout) -> Footprint:
+        """The most that any batch so far needs."""
+        for key, batch in self._batches.items():
+            if (layout, key) not in self._footprints:
+                own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
+                own = own._replace(batch=self.batch_copies * own.batch)
+                if self._blueprint.config.dynamic_batching:  # padding, and a sum of gradients
+                    summed = own.communication / 2 * (layout.micro_batches == 1)
+                    own = own._replace(batch=2 * own.batch, working=own.working + summed)
+                self._footprints[layout, key] = Footprint(*this_job().decide(lambda x: x[0], own))
+        return max((self._footprints[layout, key] for key in self._batches), key=lambda x: x.total)
 
     def _budget(self, plan: Plan) -> Budget | None:
         run, strategy, monitor = self._run, self._blueprint.config.memory, self._run.monitor
@@ -95,14 +127,9 @@ class Budgeting:
                 )
             )
 
-        held = plan.planned_mb or bytes_on_a_device(run.state) * run.mesh.shape["local"] / 1e6
-        own = list(
-            _device_memory(
-                run.mesh.local_devices,
-                held / run.mesh.shape["local"],
-                bytes_on_a_device(run.state) / 1e6,
-            )
-        )
+        state = bytes_on_a_device(run.state) / 1e6
+        planned = plan.planned_mb / run.mesh.shape["local"] if plan.planned_mb else state
+        own = list(_device_memory(run.mesh.local_devices, planned, state))
         decided = this_job().decide(decide, own)
         return decided and Budget(*decided)
 

@@ -48,15 +48,23 @@ class Evaluator:
         """`micro_batches` is a memory plan's, if there is one."""
         weight, totals = 0.0, collections.defaultdict[str, float](float, loss=0.0)
         pending: collections.deque[Any] = collections.deque()
-        for batch in itertools.chain(batches, [None]):
-            with this_job().watchdog.waiting():
-                pending += [] if batch is None else [self._program(micro_batches)(inputs, batch)]
-                # Each batch is read back once the next is on its way.
-                while len(pending) > (batch is not None):
-                    share, sums = pending.popleft()
-                    weight += float(share)
-                    for name, total in sums.items():
-                        totals[name] += float(total)
+        waiting = this_job().watchdog.waiting
+        try:
+            for batch in itertools.chain(batches, [None]):
+                with waiting():
+                    pending += (
+                        [] if batch is None else [self._program(micro_batches)(inputs, batch)]
+                    )
+                    # Each batch is read back once the next is on its way.
+                    while len(pending) > (batch is not None):
+                        share, sums = pending.popleft()
+                        weight += float(share)
+                        for name, total in sums.items():
+                            totals[name] += float(total)
+        except ValueError:  # bad data; a collective that is left under way would hang the exit
+            with waiting():
+                jax.block_until_ready(list(pending))
+            raise
         if not weight:
             raise ValueError("The evaluation data is empty, or none of it has any weight.")
         return {name: total / weight for name, total in totals.items()}

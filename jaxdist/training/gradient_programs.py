@@ -110,12 +110,6 @@ class GradientPrograms:
         """The first state."""
         return self._init(self._replicated(self.model.pick(params, "params", others_allowed=True)))
 
-    def with_this_optimizer(self, state: GradientState) -> GradientState:
-        """`state`, with the optimizer's part made afresh from zeros if it is another kind's."""
-        fresh = self.init(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.model.like))
-        same = describe_tree(fresh.optimizer) == describe_tree(state.optimizer)
-        return state if same else state._replace(optimizer=fresh.optimizer)
-
     def adopt(self, given: Any, own: GradientState) -> GradientState:
         """A copy of a state that a caller sets, laid out as `own`."""
         if not isinstance(given, GradientState) or given.record is None:
@@ -152,9 +146,11 @@ class GradientPrograms:
         return self._reduce(stacked, weights, state)
 
     def read(self, info: Info) -> tuple[Reading, tuple[int, ...] | None]:
-        """Waits for a reduction. It also gives each device's weight, if they had any."""
+        """Waits for a reduction. It also gives each device's weight, if those are counts."""
         reading = info.read()
-        return reading, tuple(round(x[0]) for x in reading.metrics.values()) or None
+        weights = np.array([x[0] for x in reading.metrics.values()])
+        are_counts = len(weights) and np.allclose(weights, weights.round(), atol=1e-3)
+        return reading, tuple(map(int, weights.round())) if are_counts else None
 
     def apply(self, mean: PyTree, optimizer: Any, params: PyTree) -> tuple[PyTree, Any]:
         """The parameters and the optimizer's state, one step on."""

@@ -1,6 +1,7 @@
 """For callers who own the parameters, and compute each device's gradient themselves."""
 
 import dataclasses
+import json
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jaxdist.training.soundness import refuse_unsound, require_kind
 from jaxdist.training.tuner import Tuner
 from jaxdist.trees import PyTree
 from jaxdist.tuning.plan import Plan
+from jaxdist.tuning.search import Choice, scaled
 from jaxdist.values import Value
 
 logger = logging.getLogger("jaxdist")
@@ -53,6 +55,9 @@ class GradientTrainer(Monitored):
     With several processes, each makes the same calls. It never donates the caller's arrays.
     """
 
+    _mean: PyTree
+    _since: float | None
+
     def __init__(
         self,
         config: DistributedConfig,
@@ -68,25 +73,20 @@ class GradientTrainer(Monitored):
         initialize()
         self.config, self.optimizer, self.checkpoints = config, optimizer, checkpoints
         self.mesh = make_mesh(config.node_size, num_devices=config.num_devices)
-        self._compiler = Compiler(self.mesh, deterministic=False)
-        self.monitor = Monitor(
-            self.mesh, self._compiler.launches, config.bandwidth_monitor_interval, steps_ahead=0
-        )
-        self.plan = Plan()
-        self._tuner = Tuner(config, self.monitor)
+        self._untuned = optimizer
+        self._chosen: Choice | None = None
         self._programs: GradientPrograms | None = None
-        self._state: Any = None
-        self._mean: PyTree = None
-        self._usable = False
-        self._since: float | None = None
+        self._start_afresh()
 
     def register_model(self, params: PyTree) -> None:
-        """Records the parameters' structure, shapes and dtypes, and starts the optimizer afresh."""
+        """Records the parameters' structure, shapes and dtypes. The run starts afresh."""
         model = Model.of(params)
         require_same({"models": model.described(), "configs": self.config.to_dict()})
+        if self.monitor.totals.steps:
+            self._start_afresh()
         self.monitor.exact_bytes = compression_plan(model.like, self.config.compressor).exact_bytes
         self._build(model)
-        self._state, self._mean = self._registered.init(params), None
+        self._state = self._registered.init(params)
 
     def train_step(
         self, gradients: PyTree, weights: Sequence[float] | None = None
@@ -114,7 +114,7 @@ class GradientTrainer(Monitored):
             totals.seconds += (now := time.perf_counter()) - (self._since or began)
             self._since, monitor.batch_sizes = now, sizes or ()
         if not np.isfinite(norm):
-            logger.warning("The gradient of step %d is not finite.", totals.steps)
+            logger.warning("The gradient of step %d, or its norm, is not finite.", totals.steps)
         adjusted = self._tune(totals.steps, sizes)
         metrics = {"grad_norm": norm, "wire_bytes": reading.sent.wire, "skipped": 1 - self._usable}
         ratio = reading.sent.payload / monitor.exact_bytes
@@ -157,18 +157,33 @@ class GradientTrainer(Monitored):
     @property
     def batch_sizes(self) -> tuple[int, ...]:
         """How many examples each device should take next; empty until `weights` were given."""
-        return self.plan.batch_sizes or self.monitor.batch_sizes
+        return self.plan.batch_sizes or self._usual
 
     @property
     def state(self) -> GradientState:
         """A copy of all that is needed to go on, to save beside the parameters. It can be set."""
-        record = {"totals": dataclasses.asdict(self.monitor.totals), "plan": self.plan.to_json()}
+        record = {
+            "totals": dataclasses.asdict(self.monitor.totals),
+            "plan": self.plan.to_json(),
+            "chosen": json.dumps(self._chosen and self._chosen[1:]),
+        }
         return self._registered.copy(self._state)._replace(record=record)
 
     @state.setter
     def state(self, state: Any) -> None:
-        programs = self._registered
-        self._state, self._mean = programs.adopt(state, self._state), None
+        adopted, chosen = (
+            self._registered.adopt(state, self._state),
+            json.loads(state.record["chosen"]),
+        )
+        if chosen and chosen != list(self._chosen or ())[1:]:
+            values, custom = chosen
+            if custom:
+                raise ValueError(
+                    f"This state's optimizer was searched for, and has {values}: first call "
+                    "optimize_hyperparameters with the same space and seed."
+                )
+            self._adopt(Choice(scaled(self._untuned, values["scale"]), values, custom))
+        self._state, self._mean = adopted, None
         self.monitor.totals = dataclasses.replace(self.monitor.totals, **state.record["totals"])
         plan = Plan.from_json(state.record["plan"])
         fits = self.config.dynamic_batching and len(plan.batch_sizes or ()) == self.mesh.size
@@ -187,15 +202,29 @@ class GradientTrainer(Monitored):
 
         Args:
             trial: `optimizer -> loss`; it trains briefly, on its own copy of the model.
-            space: `optuna trial -> optimizer`. By default this optimizer's rate is searched.
+            space: `optuna trial -> optimizer`. By default this optimizer's rate is searched. After
+                a search of your own space, call `register_model` again.
         """
         if not self.config.auto_tuning:
             return self.optimizer
-        self.optimizer = self._search(self.optimizer, trial, space, n_trials, seed)
-        if self._programs:
-            self._build(self._programs.model)
-            self._state = self._programs.with_this_optimizer(self._state)
+        self._adopt(self._search(self._untuned, trial, space, n_trials, seed))
         return self.optimizer
+
+    def _start_afresh(self) -> None:
+        self._compiler = Compiler(self.mesh, deterministic=False)
+        interval = self.config.bandwidth_monitor_interval
+        self.monitor = Monitor(self.mesh, self._compiler.launches, interval, steps_ahead=0)
+        self.plan, self._tuner = Plan(), Tuner(self.config, self.monitor)
+        self._mean, self._usable, self._since = None, False, None
+        self._usual: tuple[int, ...] = ()
+        """The devices' examples in the last whole batch."""
+
+    def _adopt(self, choice: Choice) -> None:
+        self._chosen, self.optimizer = choice, choice.optimizer
+        if choice.custom:  # another optimizer's state means nothing to it, and it needs the weights
+            self._programs = None
+        elif self._programs:
+            self._build(self._programs.model)
 
     def _catch_up(self) -> None:
         pass  # train_step waits for its reduction
@@ -222,17 +251,15 @@ class GradientTrainer(Monitored):
 
     def _tune(self, step: int, sizes: tuple[int, ...] | None) -> bool:
         monitor, plan, rule = self.monitor, self.plan, self.config.dynamic_batching
-        # What the caller does between calls is its gradient, and no idle time.
-        link = monitor.launched(sum(sizes or ()), found_idle=False)
+        link = monitor.launched(sum(sizes or ()), found_idle=True)
+        if whole := bool(sizes and sum(sizes) >= sum(self.batch_sizes)):
+            self._usual = sizes or ()
         monitor.timeline.switch("aside")
         if link:
             monitor.measure_link()
             plan = self._tuner.strategy(plan, step)
-        if rule and self._tuner.batch_sizes_due(step):
-            middle = (rule.min_batch_size + (rule.max_batch_size or rule.min_batch_size)) // 2
-            sizes = sizes or plan.batch_sizes or (middle,) * self.mesh.size
-            rule.check_share(round(sum(sizes) / len(sizes)))
-            plan = self._tuner.batch_sizes(plan, step, sizes, unit=1)
+        if rule and whole and self._tuner.batch_sizes_due(step) and rule.allows(self._usual):
+            plan = self._tuner.batch_sizes(plan, step, self._usual, unit=1)
         monitor.timeline.switch("host")
         adjusted = plan.batch_sizes != self.plan.batch_sizes
         self._follow(plan)

@@ -15,7 +15,7 @@ from jaxdist.checkpoint.folder import RunFolder
 from jaxdist.checkpoint.identity import differences, listed
 from jaxdist.checkpoint.manager import SmartCheckpointManager
 from jaxdist.checkpoint.shelf import order_of
-from jaxdist.checkpoint.store import Checkpoint
+from jaxdist.checkpoint.store import Checkpoint, DamagedCheckpointError
 from jaxdist.checkpoint.weights import record_of
 from jaxdist.cluster.job import this_job
 from jaxdist.monitor.stats import Totals
@@ -57,22 +57,22 @@ class Keeper:
         self._data: dict[str, Any] = {}
         self._saved: tuple[str, int] | None = None
         """The checkpoint that the run last wrote or came from, and `run.changes` then."""
-        self.held, self._history_due = False, 0.0
+        self._held, self._frozen_is_saved, self._history_due = False, False, 0.0
 
     @contextlib.contextmanager
     def holding(self, resume: Resume | None, data: dict[str, Any] | None = None) -> Iterator[None]:
         """Locks the folder, and first catches up with what it holds. `None` refuses to do that."""
-        if self.held:
+        if self._held:
             yield
             return
         with self.manager:
             self._open(resume, data)
-            self.held = True
+            self._held = True
             try:
                 with self.status.kept() if resume else contextlib.nullcontext():
                     yield
             finally:
-                self.held = False
+                self._held = False
                 self.folder.write_history(self._run.journal.rows)
 
     def restore(self, resume: Resume) -> None:
@@ -122,10 +122,13 @@ class Keeper:
             )
 
     def _save_frozen(self) -> None:
-        if self._run.frozen is not None:
+        if self._run.frozen is not None and not self._frozen_is_saved:
             own = SmartCheckpointManager(self.folder.path / "frozen" / self._describe()["frozen"])
-            if not this_job().on_files(own.shelf.names):
+            with contextlib.suppress(DamagedCheckpointError):
+                self._frozen_is_saved = own.latest() is not None
+            if not self._frozen_is_saved:
                 own.create_checkpoint(0, self._run.frozen)
+                self._frozen_is_saved = True
 
     def _identity(self) -> dict[str, Any]:
         return json.loads(json.dumps(self._describe() | {"data": self._data}))
@@ -133,14 +136,19 @@ class Keeper:
     def _open(
         self, resume: Resume | None, data: dict[str, Any] | None, reload: bool = False
     ) -> None:
-        folder, latest = self.folder, self.manager.latest()
+        folder, last = self.folder, self.manager.current
+        try:
+            latest = self.manager.latest()
+        except DamagedCheckpointError:
+            if reload or not last:
+                raise
+            latest = None  # this trainer holds the only good copy
         if reload and not latest:
             raise ValueError(f"{folder.path} holds no checkpoint to restore.")
         old = record_of(latest)["identity"] if latest else folder.identity()
         new = self._identity() | ({} if data is None else {"data": data})
         changes = list(differences(old, new)) if old else []
         # If what it last wrote has been damaged since, the trainer itself is still ahead.
-        last = self.manager.current
         ours = bool(latest and last and order_of(last) >= order_of(latest.path.name))
         if ours:  # its settings were accepted when it was restored
             changes = list(differences({"data": self._data}, {"data": new["data"]}))
@@ -157,7 +165,7 @@ class Keeper:
                     f"{own}, did not come from. Call restore() first, or choose another output_dir."
                 )
             self._load(latest, changes)
-        elif latest and latest.path.name != self.manager.current:
+        elif not latest or latest.path.name != last:
             self._saved = None
         self._run.progress.forget(changes)
         self._data = data if data is not None else self._data or (old or {}).get("data", {})

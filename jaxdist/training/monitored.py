@@ -12,7 +12,7 @@ from jaxdist.monitor.patterns import CommunicationPatterns
 from jaxdist.monitor.stats import TrainingStats
 from jaxdist.monitor.telemetry import GpuTelemetrySample
 from jaxdist.training.config import DistributedConfig
-from jaxdist.tuning.search import search
+from jaxdist.tuning.search import Choice, search
 
 logger = logging.getLogger("jaxdist")
 
@@ -62,6 +62,6 @@ class Monitored(abc.ABC):
         space: Callable[[Any], Any] | None,
         n_trials: int,
         seed: int,
-    ) -> Any:
+    ) -> Choice:
         with self.monitor.timeline.doing("aside"):
             return search(optimizer, trial, space, n_trials, seed)  # type: ignore[arg-type]

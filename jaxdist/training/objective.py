@@ -17,6 +17,8 @@ from jaxdist.training.sequential import recomputes, recomputing
 from jaxdist.training.weights import Static
 from jaxdist.trees import PyTree, change_between, named_leaves, widen
 
+_JOINED = 4  # micro-batches of uneven shares that run as one, as small ones cost a fifth more
+
 
 class Inputs(NamedTuple):
     """What the loss is given, but for the batch."""
@@ -129,17 +131,26 @@ class Objective:
                 lambda x: jnp.where(weight == 0, 0, widen(x) * weight), means
             ), weight
 
-        def one_of_size(number: Any, rows: PyTree) -> Any:
-            return weighted(part(number, rows), size)
+        def run_of(stacked: PyTree, length: int, first: Any = 0) -> Callable[[Any], Any]:
+            def one(number: Any) -> Any:
+                start = first + number * length
+                taken = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length), stacked)
+                rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), taken)
+                return weighted(part(start, rows), len(jax.tree.leaves(rows)[0]))
+
+            return one
 
         if full:
             micro = jax.tree.map(
                 lambda x: x[: full * size].reshape(full, size, *x.shape[1:]), batch.even
             )
-            sums.append(_sum_over(one_of_size, micro, full))
+            sums.append(_sum_over(run_of(micro, 1), full))
         if batch.counts is not None:
-            size = jax.tree.leaves(batch.even)[0].shape[1]
-            sums.append(_sum_over(one_of_size, batch.even, batch.counts[0]))
+            own, done, total = batch.counts[0], 0, None
+            if self.micro_batches == 1 and count >= 2 * _JOINED:
+                done = own // _JOINED * _JOINED
+                total = _sum_over(run_of(batch.even, _JOINED), own // _JOINED)
+            sums.append(_sum_over(run_of(batch.even, 1, done), own - done, total))
         if rest:
             rows = jax.tree.map(lambda x: x[full * size :], batch.even)
             sums.append(weighted(part(full, rows), rest))
@@ -156,16 +167,13 @@ class Objective:
         return means, None if equal else weight
 
 
-def _sum_over(function: Callable[[Any, PyTree], PyTree], stacked: PyTree, count: Any) -> PyTree:
-    """The sum of `function(number, rows)`, with one micro-batch's activations alive at a time."""
+def _sum_over(function: Callable[[Any], PyTree], count: Any, start: PyTree = None) -> PyTree:
+    """The sum of `function(number)`, with one micro-batch's activations alive at a time."""
     function = jax.jit(function)  # traced once, for its shapes and for the loop
-
-    def one(number: Any) -> PyTree:
-        return function(number, jax.tree.map(lambda x: x[number], stacked))
-
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(one, jnp.int32(0)))
+    if start is None:
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, jnp.int32(0)))
     return lax.fori_loop(
-        0, count, lambda i, total: jax.tree.map(jnp.add, total, one(jnp.int32(i))), zeros
+        0, count, lambda i, total: jax.tree.map(jnp.add, total, function(jnp.int32(i))), start
     )
 
 

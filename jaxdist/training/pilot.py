@@ -43,9 +43,15 @@ class Pilot:
     def step(self, loaded: Loaded, position: Position | None = None) -> StepResult:
         """As `Run.step`."""
         run, monitor, config = self._run, self._monitor, self._config
+        self._budgeting.batch_copies = 1 if position is None else 2
         if self._usual is None and (config.memory or config.dynamic_batching):
             with monitor.timeline.doing("aside"):
                 self._prepare(loaded)
+        if config.memory and self._usual:
+            plan = self._budgeting.make_room(run.progress.plan, self._usual, loaded.batch)
+            if plan is not run.progress.plan:
+                run.settle()
+                self.apply(plan)
         found_idle = run.journal.is_idle()
         with monitor.timeline.doing("devices"):
             result = run.step(loaded, position)
@@ -77,6 +83,9 @@ class Pilot:
             self._applied = run.progress.plan = plan
             run.changes += 1
         run.journal.steps_ahead = plan.steps_ahead
+        if plan.budget_mb:  # a measurement holds two arrays, where the step has its gradient
+            spare = (plan.budget_mb - (plan.planned_mb or 0)) * 1e6 / run.mesh.shape["local"]
+            self._monitor.link.most_bytes = int(max(spare, 0) + self._monitor.exact_bytes) // 2
         if engine is not run.engine:
             if engine.specs != run.engine.specs:
                 shardings = per_device.shardings(engine.specs, run.mesh)
@@ -128,19 +137,19 @@ class Pilot:
 
     def _replan_memory(self, plan: Plan) -> Plan:
         assert self._usual
-        before, (plan, budget) = plan.layout, self._budgeting.replan(plan, self._usual)
-        if plan.layout != before:
-            plan = plan.replace(batch_sizes=None)
-        exact = self._run.state.model_state is None
-        if budget and budget.node_costs and exact and not self._why_not_uneven(self._usual):
-            costs = [
-                cost for cost in budget.node_costs for _ in range(self._run.mesh.shape["local"])
-            ]
-            sizes = tuple(self._rule.spread(_rows(self._usual), costs, self._unit(plan)))
-            if sizes != plan.batch_sizes:
-                logger.info("Batch sizes are %s: %s.", list(sizes), budget.reason)
-            plan = plan.replace(batch_sizes=sizes)
-        return plan
+        (plan, budget), width = (
+            self._budgeting.replan(plan, self._usual),
+            self._run.mesh.shape["local"],
+        )
+        if not (budget and budget.node_costs) or self._config.dynamic_batching:
+            return plan
+        if self._run.state.model_state is not None or self._why_not_uneven(self._usual):
+            return plan
+        costs = [cost for cost in budget.node_costs for _ in range(width)]
+        sizes = tuple(self._rule.spread(_rows(self._usual), costs, self._unit(plan)))
+        if sizes != self._sizes(plan):
+            logger.info("Batch sizes are %s: %s.", list(sizes), budget.reason)
+        return plan.replace(batch_sizes=sizes if len(set(sizes)) > 1 else None)
 
     def _sizes(self, plan: Plan) -> tuple[int, ...]:
         devices = self._run.mesh.size
@@ -161,7 +170,7 @@ class Pilot:
         if plan.layout not in self._rehearsals:
             shape = run.mesh.shape["node"], run.mesh.shape["local"]
             self._rehearsals[plan.layout] = Rehearsal(blueprint, run.mesh.local_devices, shape)
-        rehearsal, pace = self._rehearsals[plan.layout], monitor.timeline.pace()
+        rehearsal, pace = self._rehearsals[plan.layout], monitor.pace()
         inputs = rehearsal.local(run.inputs())
         compute, grads = rehearsal.gradient(
             inputs, rehearsal.local(batch, rows=True), _PROFILE_REPEATS

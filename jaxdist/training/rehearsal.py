@@ -108,19 +108,16 @@ class Rehearsal:
             seconds[compiler.launches.synchronisations > before].append(time.perf_counter() - start)
         # The first of each kind compiles, and the second is the first to reuse memory.
         plain, synced = (statistics.median(seconds[kind][2:] or [0.0]) for kind in (False, True))
+        programs = compiler.launches.latest(2)
         collectives = [
             (program.operations(0), 1 / period if program.synchronises else 1.0)
-            for program in dict.fromkeys(list(compiler.launches.recent)[-3:])
+            for program in programs
         ]
         return Rehearsed(
             plain + (synced - plain) / period if synced else plain,
             collectives,
             sum(rate * op.wire_bytes() for operations, rate in collectives for op in operations),
-            (
-                bytes_on_a_device(state)
-                + max(p.working_bytes() for p in set(compiler.launches.recent))
-            )
-            / 1e6,
+            (bytes_on_a_device(state) + max(p.working_bytes() for p in programs)) / 1e6,
         )
 
     def _own_gradient(self, inputs: Inputs, batch: Batch) -> PyTree:

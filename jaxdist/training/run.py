@@ -37,6 +37,7 @@ class Run:
         timeout_ms: int,
     ) -> None:
         self._watchdog, self._timeout = this_job().watchdog, timeout_ms / 1e3
+        self._watchdog.timeout = self._timeout
         self.engine, self.monitor, self.mesh, self.schedule = (
             engine,
             monitor,

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxdist.training.batches import Rows, as_array, columns_of, is_field, rows_of
+from jaxdist.training.batches import Rows, as_array, columns_of, is_field, rows_of, take_rows
 from jaxdist.training.shuffle import derive_seed, shuffled
 from jaxdist.trees import PyTree, named_leaves, path_name
 
@@ -76,7 +76,7 @@ class Indexed(Source):
 
     def _take(self, indices: np.ndarray) -> PyTree:
         if self._columns:
-            return jax.tree.map(lambda column: column[indices], self._data)
+            return jax.tree.map(lambda column: take_rows(column, indices), self._data)
         return _stack([self._data[index] for index in indices.tolist()])
 
 

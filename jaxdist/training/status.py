@@ -55,7 +55,8 @@ class StatusFile:
             if state != "failed":  # else the job's other processes may be about to say why
                 channel.last_words = None
             if run.progress.step != first or not (self._folder / STATUS).exists():
-                with contextlib.suppress(OSError):  # a full disk is the checkpoints' to report
+                # A full disk is the checkpoints' to report.
+                with contextlib.suppress(OSError), this_job().watchdog.waiting(on_storage=True):
                     self._write(state)
                     self._write_report(state)
 

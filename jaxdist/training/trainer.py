@@ -95,7 +95,7 @@ class Trainer(Monitored):
 
     def step(self, batch: PyTree) -> StepResult:
         """Launches one step on a pytree of arrays with a row per example. It does not wait."""
-        self.monitor.timeline.switch("input")  # as all is from now until the next launch
+        self.monitor.timeline.switch("caller")  # as all is from now until the next launch
         loaded = self._loader.for_step(rows_of(batch))
         with uninterrupted():
             result = self._pilot.step(loaded)
@@ -218,7 +218,7 @@ class Trainer(Monitored):
         scheduled = self._parts.optimizer
         if not self.config.auto_tuning:
             return scheduled.optimizer
-        return self._search(scheduled.ready(), trial, space, n_trials, seed)
+        return self._search(scheduled.ready(), trial, space, n_trials, seed).optimizer
 
     @property
     def history(self) -> Sequence[dict[str, Any]]:

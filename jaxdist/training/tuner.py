@@ -35,7 +35,10 @@ class Tuner:
             return plan
         current = plan.strategy or config.reduction(0).strategy
         seconds = communication.time_strategies(
-            monitor.link, current, monitor.exact_bytes, config.pipeline_depth
+            monitor.link,
+            current,
+            min(monitor.exact_bytes, monitor.link.most_bytes),
+            config.pipeline_depth,
         )
 
         def choose(_: object) -> list[object] | None:

@@ -76,6 +76,8 @@ class AutoScaler(Settings):
                 raise ValueError(
                     f"{name} and strategy={strategy!r} go together: pass both or neither."
                 )
+        if self.min_nodes * (self.cost_per_node_hour or 0) > (self.max_cost_per_hour or math.inf):
+            raise ValueError(f"max_cost_per_hour does not pay for min_nodes={self.min_nodes}.")
 
     def decide(self, workload: Workload, seconds_since_change: float = math.inf) -> ScalingDecision:
         """The size for `workload`. It reads no clock and changes nothing."""
@@ -110,6 +112,8 @@ class AutoScaler(Settings):
 
         def look(trainer: Any, result: Any) -> None:
             nonlocal due
+            if not trainer.training.output_dir:
+                raise ValueError("Scaling restarts the job: set TrainingParams(output_dir=...).")
             if jax.process_index() or (now := clock()) < due:
                 return
             due, measured = now + every_seconds, trainer.monitor.workload()

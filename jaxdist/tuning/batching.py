@@ -30,9 +30,13 @@ class DynamicBatching(Settings):
         super().__post_init__()
         self._check_order("min_batch_size", "max_batch_size")
 
+    def allows(self, sizes: Sequence[int]) -> bool:
+        """Whether so many examples can be shared within the limits."""
+        return self.min_batch_size <= sum(sizes) / len(sizes) <= (self.max_batch_size or sum(sizes))
+
     def check_share(self, even: int) -> None:
         """Refuses limits that an even share of `even` examples is outside."""
-        if not self.min_batch_size <= even <= (self.max_batch_size or even):
+        if not self.allows([even]):
             raise ValueError(
                 f"Each device's share of the batch is {even} examples, outside min_batch_size="
                 f"{self.min_batch_size} and max_batch_size={self.max_batch_size}."

@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -18,13 +18,21 @@ _FIRST_SCALES = (1.0, 0.1, 10.0, 0.01, 100.0, 1e-3, 1e3)
 _WIDEST_SCALE = 1e4
 
 
+class Choice(NamedTuple):
+    """What a search found: the optimizer, optuna's values, and whether the space was a user's."""
+
+    optimizer: Any
+    values: dict[str, Any]
+    custom: bool
+
+
 def search(
     start: Any,
     trial: Callable[[Any], float],
     space: Callable[[Any], Any] | None,
     n_trials: int,
     seed: int,
-) -> Any:
+) -> Choice:
     """The optimizer for which `trial` gives the least. By default it is `start` at another rate."""
     if not callable(trial):
         raise ValueError(
@@ -38,7 +46,7 @@ def search(
         raise ImportError("optimize_hyperparameters needs `pip install optuna`.") from error
 
     def at_another_rate(choice: Any) -> Any:
-        return _scaled(
+        return scaled(
             start, choice.suggest_float("scale", 1 / _WIDEST_SCALE, _WIDEST_SCALE, log=True)
         )
 
@@ -63,10 +71,10 @@ def search(
     if math.isinf(study.best_value):
         raise ValueError(f"All {n_trials} trials failed or were not finite.") from failure
     logger.info("Chose %s, as it gave the least: %g.", study.best_params, study.best_value)
-    return optimizers[study.best_trial.number]
+    return Choice(optimizers[study.best_trial.number], study.best_params, space is not None)
 
 
-def _scaled(optimizer: Any, scale: float) -> optax.GradientTransformationExtraArgs:
+def scaled(optimizer: Any, scale: float) -> optax.GradientTransformationExtraArgs:
     """`optimizer` with longer or shorter updates, and the same state."""
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
