@@ -83,7 +83,7 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         result = self.jitted(*arguments)
         if self._arguments is None:
-            self._arguments = jax.tree.map(_abstract, arguments)
+            self._arguments = jax.tree.map(abstract, arguments)
         self._launches.add(self)
         return result
 
@@ -116,8 +116,10 @@ class Program:
         return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
-def _abstract(x: Any) -> Any:
+def abstract(x: Any) -> Any:
+    """The shape of an array, with all else that decides which compiled program it gets."""
     if not isinstance(x, jax.Array):
         return x
     sharding = x.sharding if x.committed else None
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
+    weak = getattr(x, "weak_type", False)  # random keys have no such field
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=weak)

@@ -13,12 +13,13 @@ import psutil
 from jaxdist.cluster.job import this_job
 from jaxdist.collectives import per_device
 from jaxdist.memory import Budget, Reading
+from jaxdist.monitor.programs import abstract
 from jaxdist.training.batches import Batch
 from jaxdist.training.blueprint import Blueprint
 from jaxdist.training.engine import Engine
 from jaxdist.training.rehearsal import bytes_on_a_device
 from jaxdist.training.run import Run
-from jaxdist.training.traits import traits_of
+from jaxdist.training.traits import Traits, traits_of
 from jaxdist.tuning.plan import Layout, Plan
 from jaxdist.tuning.planner import Footprint, Freedom, NoPlanError, choose_layout, use_of_the_rest
 
@@ -56,18 +57,20 @@ class Budgeting:
             return plan
         assert plan.layout and plan.budget_mb and plan.planned_mb
         self._seen.add(key)
-        like = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), batch
-        )
+        like = jax.tree.map(abstract, batch)
         self._batches = {str(usual): usual, **self._batches, str(like): like}
         room = max(plan.budget_mb, plan.planned_mb)
         if self._measure(plan, plan.layout).total <= room:
             return plan
         return self._plan_for(plan, Budget(room, "a batch of another shape has come"))
 
+    @functools.cached_property
+    def _traits(self) -> Traits:
+        return traits_of(self._blueprint, self._run, next(iter(self._batches.values())))
+
     def _plan_for(self, plan: Plan, budget: Budget) -> Plan:
         run, usual = self._run, next(iter(self._batches.values()))
-        traits = traits_of(self._blueprint, run, usual)
+        traits = self._traits
         rows = jax.tree.leaves(usual.even)[0].shape[0] // run.mesh.size
         freedom = Freedom(
             rows if traits.splits_exactly else 1,
@@ -98,7 +101,9 @@ class Budgeting:
         for key, batch in self._batches.items():
             if (layout, key) not in self._footprints:
                 own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
-                own = own._replace(batch=self.batch_copies * own.batch)
+                scratch = self._traits.scratch_bytes / layout.micro_batches / 1e6
+                working = own.working + scratch * self._run.mesh.shape["local"]
+                own = own._replace(batch=self.batch_copies * own.batch, working=working)
                 if self._blueprint.config.dynamic_batching:  # padding, and a sum of gradients
                     summed = own.communication / 2 * (layout.micro_batches == 1)
                     own = own._replace(batch=2 * own.batch, working=own.working + summed)
@@ -137,7 +142,7 @@ class Budgeting:
         run = self._run
         shardings = jax.tree.broadcast(per_device.shardings(engine.specs, run.mesh), run.state)
         state = jax.tree.map(
-            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s, weak_type=x.weak_type),
+            lambda x, s: abstract(x).update(sharding=s),
             run.state,
             shardings,
         )

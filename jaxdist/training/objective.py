@@ -146,7 +146,7 @@ class Objective:
             )
             sums.append(_sum_over(run_of(micro, 1), full))
         if batch.counts is not None:
-            own, done, total = batch.counts[0], 0, None
+            own, done, total = batch.counts[0], jnp.int32(0), None
             if self.micro_batches == 1 and count >= 2 * _JOINED:
                 done = own // _JOINED * _JOINED
                 total = _sum_over(run_of(batch.even, _JOINED), own // _JOINED)

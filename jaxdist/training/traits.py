@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     """It calls `jd.sequential`."""
     splits_exactly: bool
     """Micro-batches leave its gradient as it is: it keeps no statistics over the batch."""
+    scratch_bytes: int
+    """What a CPU's convolutions take beside XLA's buffers: the largest one's patches."""
 
 
 def traits_of(blueprint: Blueprint, run: Run, batch: Batch) -> Traits:
@@ -38,11 +40,25 @@ def traits_of(blueprint: Blueprint, run: Run, batch: Batch) -> Traits:
         value, mesh=run.mesh, in_specs=(P(), P(AXES)), out_specs=P(), check_vma=False
     )
     jaxpr = jax.make_jaxpr(mapped)(run.inputs(), batch).jaxpr
-    collective = any(name.startswith(_COLLECTIVES) for name in _primitives(jaxpr))
-    return Traits(collective, recomputes(jaxpr), not collective and run.state.model_state is None)
+    equations = list(_equations(jaxpr))
+    collective = any(equation.primitive.name.startswith(_COLLECTIVES) for equation in equations)
+    convolutions = [e for e in equations if e.primitive.name == "conv_general_dilated"]
+    on_cpu = run.mesh.devices.flat[0].platform == "cpu"
+    return Traits(
+        collective,
+        recomputes(jaxpr),
+        not collective and run.state.model_state is None,
+        max(map(_patch_bytes, convolutions), default=0) * on_cpu,
+    )
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    yield from (equation.primitive.name for equation in jaxpr.eqns)
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _primitives(inner)
+        yield from _equations(inner)
+
+
+def _patch_bytes(convolution: Any) -> int:
+    result, kernel = convolution.outvars[0].aval, convolution.invars[1].aval
+    features = result.shape[convolution.params["dimension_numbers"].out_spec[1]]
+    return result.size * kernel.size // max(features, 1) ** 2 * result.dtype.itemsize
