@@ -4,6 +4,7 @@ The parts are `advisor`, `four_hosts`, `predictions`, `batching` and `memory`.
 """
 
 import ctypes
+import math
 import os
 import resource
 import subprocess
@@ -72,9 +73,11 @@ def check_advice(name: str, *rates: str) -> None:
                 trainers[candidate.name] = jd.Trainer(loss, params, OPTIMIZER, config)
                 trainers[candidate.name].monitor.collective_seconds = 0.0
             step = lambda name=candidate.name: trainers[name].step(batch).loss  # noqa: E731
-            length = 6 if config.local_steps else 2
-            seconds(step, 12 if config.local_steps else 2)
-            measured[candidate.name] = np.median([seconds(step, length) for _ in range(5)])
+            length = (
+                math.ceil(0.25 / candidate.step_time / 6) * 6 if candidate.step_time < 0.1 else 1
+            )
+            seconds(step, 2 * length)
+            measured[candidate.name] = np.median([seconds(step, length) for _ in range(3)])
         errors = {c.name: c.step_time / measured[c.name] - 1 for c in advice.candidates}
         worst = max(errors, key=lambda name: abs(errors[name]))
         report(

@@ -42,8 +42,11 @@ class Link:
         self.most_bytes = max(_BULK_BYTES)
         """The largest sum that there is memory for."""
 
-    def replay(self, operations: Sequence[Operation]) -> float:
-        """The seconds that a program's collectives take when no device is late for them."""
+    def replay(self, operations: Sequence[Operation], first: Callable[[], object] = tuple) -> float:
+        """The seconds that a program's collectives take when no device is late for them.
+
+        `first` is the work before them, which rests the link and fills the caches.
+        """
 
         def run(axes: Axes) -> list[jax.Array]:
             results: list[jax.Array] = []
@@ -55,7 +58,7 @@ class Link:
             return results
 
         key = tuple((op.kind, op.names, op.like, op.times, str(op.targets)) for op in operations)
-        return self._time(key, run).seconds if operations else 0.0
+        return self._time(key, run, first).seconds if operations else 0.0
 
     def mb_per_second(self) -> float:
         """The rate at which a node can send, from one large sum."""
@@ -73,12 +76,18 @@ class Link:
             lambda axes: [strategy.sum(_filled(shape, jnp.float32, axes, 0), axes)],
         )
 
-    def _time(self, key: Hashable, run: Callable[[Axes], list[jax.Array]]) -> Timing:
+    def _time(
+        self,
+        key: Hashable,
+        run: Callable[[Axes], list[jax.Array]],
+        first: Callable[[], object] = tuple,
+    ) -> Timing:
         job = this_job()
         program, wire_bytes = self._compiled(key, run)
         barrier, _ = self._compiled("barrier", _touch_every_group)
         best = np.inf
         for _ in range(3):
+            first()
             with job.watchdog.waiting():
                 jax.block_until_ready(barrier())
                 start = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ from jaxdist.training.params import TrainingParams
 from jaxdist.training.rehearsal import Rehearsal
 from jaxdist.training.soundness import refuse_unsound, require_kind
 from jaxdist.trees import PyTree
-from jaxdist.tuning.advice import GLOO_PENALTY, Advice, Candidate, LinkModel
+from jaxdist.tuning.advice import Advice, Candidate, LinkModel
 from jaxdist.values import Value
 
 logger = logging.getLogger("jaxdist")
@@ -53,7 +54,8 @@ _RECIPES: dict[str, tuple[dict[str, Any], float | None]] = {
     ),
 }
 _BASELINES = ["exact", "Half()"]
-_REPEATS = 5
+_REPEATS, _TIMING_SECONDS = (3, 40), 0.5  # short steps are timed more often, as they are noisier
+_SHORT_SECONDS = 0.1
 _LONGEST_REPLAY_SECONDS = 2.0  # beyond this the link's rate says all
 
 
@@ -105,31 +107,46 @@ def advise(
     mesh = parts.compiler.mesh
     if hosts and not link_mbit_s and jax.process_count() == 1:
         raise ValueError(f"hosts={hosts} needs link_mbit_s: one process has no link to measure.")
-    placed = Loader(mesh, training, per_process=False).for_step(rows_of(batch)).batch
+    loader = Loader(mesh, training, per_process=False)
+    placed = loader.for_step(rows_of(batch)).batch
     shape = hosts or mesh.shape["node"], mesh.shape["local"]
     predicted = link_mbit_s is not None or shape[0] != mesh.shape["node"]
     link = Link(mesh)
-    model = _link_model(link, link_mbit_s, latency, mesh.devices.flat[0].platform, mesh.size)
-
-    def sending(operations: list[Operation]) -> float:
-        modelled = model.seconds(operations) if model else 0.0
-        return (
-            modelled if predicted or modelled > _LONGEST_REPLAY_SECONDS else link.replay(operations)
-        )
+    model = _link_model(link, link_mbit_s, latency, mesh.size)
 
     rehearsal = Rehearsal(parts.blueprint, mesh.local_devices, shape)
     inputs, rows = (
         rehearsal.local(parts.start(donate=False).inputs()),
         rehearsal.local(placed, rows=True),
     )
-    compute, grads = rehearsal.gradient(inputs, rows, _REPEATS)
+    first, _ = rehearsal.gradient(inputs, rows, 1)
+    repeats = min(max(round(_TIMING_SECONDS / _slowest(first)), _REPEATS[0]), _REPEATS[1])
+    compute, grads = rehearsal.gradient(inputs, rows, repeats)
     compute, activations = _slowest(compute), rehearsal.gradient_megabytes(inputs, rows)
+    # A short step depends on loading its batch, and on what the gradient leaves in the caches.
+    together = compute < _SHORT_SECONDS
+
+    def differentiate() -> None:
+        if together:
+            loaded = loader.load(rows_of(batch)).batch
+            rehearsal.differentiate(inputs, rehearsal.local(loaded, rows=True))
+
+    def sending(operations: list[Operation]) -> float:
+        modelled = model.seconds(operations) if model else 0.0
+        if predicted or modelled > _LONGEST_REPLAY_SECONDS:
+            return modelled
+        return statistics.median(
+            link.replay(operations, differentiate) for _ in range(1 if modelled > 0.3 else 5)
+        )
+
     ranked, figures, steps = [], {}, training.max_steps or 1800
     for name, (candidate, quality) in _candidates(devices, shape, training, candidates).items():
         exact_share, period = _rounds(candidate.local_steps, steps)
-        rest = rehearsal.rest(candidate, inputs, grads, _REPEATS, period=period)
+        rest = rehearsal.rest(candidate, inputs, grads, repeats, period=period, first=differentiate)
         sends = sum(rate * sending(operations) for operations, rate in rest.collectives)
-        figures[name] = np.array([compute + _slowest(rest.seconds) + sends, sends, rest.wire_bytes])
+        figures[name] = np.array(
+            [compute * (not together) + _slowest(rest.seconds) + sends, sends, rest.wire_bytes]
+        )
         step, sends, wire = (
             exact_share * figures["exact"] + (1 - exact_share) * figures[name]
         ).tolist()
@@ -143,16 +160,13 @@ def advise(
     return advice
 
 
-def _link_model(
-    link: Link, mbit_s: float | None, latency: float, platform: str, devices: int
-) -> LinkModel | None:
-    penalty = GLOO_PENALTY if platform == "cpu" else 1.0
+def _link_model(link: Link, mbit_s: float | None, latency: float, devices: int) -> LinkModel | None:
     if mbit_s:
-        return LinkModel(mbit_s / 8, latency, penalty)
+        return LinkModel(mbit_s / 8, latency)
     if devices == 1:
         return None
     hops = 2 * (devices - 1)
-    return LinkModel(link.mb_per_second(), link.sum(AllReduce(), 4).seconds / hops, penalty)
+    return LinkModel(link.mb_per_second(), link.sum(AllReduce(), 4).seconds / hops)
 
 
 def _candidates(

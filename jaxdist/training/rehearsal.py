@@ -62,17 +62,14 @@ class Rehearsal:
 
         return jax.tree.map(part, tree)
 
+    def differentiate(self, inputs: Inputs, batch: Batch) -> PyTree:
+        """Each device's gradient, once it is there."""
+        return jax.block_until_ready(self._gradient(inputs, batch))
+
     def gradient(self, inputs: Inputs, batch: Batch, repeats: int) -> tuple[float, PyTree]:
         """The seconds of the forward and backward pass, and one device's gradient."""
-        result: list[PyTree] = []
-
-        def run() -> Any:
-            result.clear()
-            result.append(self._gradient(inputs, batch))
-            return result
-
-        seconds = _median_seconds(run, repeats)
-        grads = jax.tree.map(lambda x: x.addressable_data(0)[0], result[0])
+        grads = jax.tree.map(lambda x: x.addressable_data(0)[0], self.differentiate(inputs, batch))
+        seconds = _median_seconds(lambda: self.differentiate(inputs, batch), repeats)
         return seconds, jax.device_put(grads, NamedSharding(self.mesh, P()))
 
     def gradient_megabytes(self, inputs: Inputs, batch: Batch) -> float:
@@ -93,8 +90,14 @@ class Rehearsal:
         *,
         period: float = 1,
         alone: bool = False,
+        first: Callable[[], object] = tuple,
     ) -> Rehearsed:
-        """Runs `config`'s real engine on a given gradient. `period` is a round's mean length."""
+        """Runs `config`'s real engine on a given gradient.
+
+        Args:
+            period: a round's mean length.
+            first: is called, on the clock, before each step.
+        """
         engine, compiler = self._engine(config, alone)
         rows = np.zeros(self.mesh.size, np.float32)
         batch = Batch(jax.device_put(rows, NamedSharding(self.mesh, P(AXES))), None, None)
@@ -104,6 +107,7 @@ class Rehearsal:
         seconds: dict[int, list[float]] = collections.defaultdict(list)
         for number in range(1, (2 if config.local_steps else 1) * (repeats + 2) + 1):
             before, start = compiler.launches.synchronisations, time.perf_counter()
+            first()
             state, *_ = jax.block_until_ready(engine.step(state, grads, batch, knobs, number))
             seconds[compiler.launches.synchronisations > before].append(time.perf_counter() - start)
         # The first of each kind compiles, and the second is the first to reuse memory.
@@ -175,8 +179,8 @@ def bytes_on_a_device(tree: PyTree) -> int:
 
 def _median_seconds(run: Callable[[], Any], repeats: int) -> float:
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(repeats):
         start = time.perf_counter()
-        jax.block_until_ready(run())
+        run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return statistics.median(times)

@@ -8,9 +8,6 @@ from jaxdist.values import Value
 
 _WORTH_COMPRESSING = 1.05  # a smaller gain is within the noise, and quality is never free
 _NOISE_SECONDS = 5e-4
-_SLOW_KINDS = ("all_gather", "all_to_all", "ppermute")
-GLOO_PENALTY = 1.9
-"""How much longer than the link's time those collectives take on CPUs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +16,11 @@ class LinkModel:
 
     mb_s: float
     latency: float
-    penalty: float = 1.0
 
     def seconds(self, operations: Sequence[Operation]) -> float:
         """The time of one program's collectives. Those inside a node count for nothing."""
         return sum(
-            op.hops * self.latency
-            + nbytes / (1e6 * self.mb_s) * (self.penalty if op.kind in _SLOW_KINDS else 1)
+            op.hops * self.latency + nbytes / (1e6 * self.mb_s)
             for op in operations
             if (nbytes := op.wire_bytes())
         )
