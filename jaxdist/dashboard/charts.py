@@ -50,7 +50,7 @@ def bars(values: dict[Any, float | None], title: str, **axis: Any) -> Figure | N
     if not (known := {_text(str(k)): x for k, x in values.items() if x is not None}):
         return None
     trace = {"type": "bar", "orientation": "h", "x": list(known.values()), "y": list(known)}
-    names = {"type": "category", "autorange": "reversed", "showgrid": False}
+    names = {"type": "category", "autorange": "reversed", "showgrid": False, "ticksuffix": " "}
     return {
         "data": [trace | {"marker": {"color": COLOURS[0]}, "width": 0.6}],
         "layout": {"xaxis": {"title": {"text": title}, **axis}, "yaxis": names},
@@ -69,6 +69,7 @@ def heat_map(traffic: dict[tuple[int, int], float], what: str) -> Figure | None:
         "y": sources,
         "z": _short(np.array(list(traffic.values())), 4),
         "zmin": 0,
+        "zmax": 1.6 * max(traffic.values()),  # which keeps the figures legible
         "xgap": 2 * (len(every) < 40),
         "ygap": 2 * (len(every) < 40),
         "hoverongaps": False,

@@ -80,9 +80,11 @@ def _performance(run: Record, stats: TrainingStats) -> Section:
         "Trend": stats.performance_trend or NOT_MEASURED,
     }
     times = line("step time", steps[1:], np.diff(seconds) * 1e3, 0)
+    # Compiling and evaluation run off the top, until a double click zooms out.
+    usual = float(np.nan_to_num(np.quantile(np.diff(seconds), 0.95))) * 1e3 if times else 0
     phases = {name: _last(run.column("profile", name) * 1e3) for name in PHASES}
     charts = {
-        "Step time": lines([times], "step", "ms", rangemode="tozero"),
+        "Step time": lines([times], "step", "ms", range=[0, 2.5 * usual]),
         "Phases of a step": bars(phases, "ms"),
     }
     return Section(
@@ -146,9 +148,13 @@ def _health(run: Record, stats: TrainingStats) -> Section:
         "Damaged checkpoints": str(run.damaged),
         "Failed nodes": ", ".join(map(str, nodes)) or "none",
     }
-    charts = {"Gradient norm": lines([_by_step(run, "grad_norm")], "step", type="log")}
+    charts = {
+        "Gradient norm": lines(
+            [_by_step(run, "grad_norm")], "step", type="log", dtick="D2", tickformat="~g"
+        )
+    }
     if scale := _by_step(run, "loss_scale"):
-        charts["Loss scale"] = lines([scale], "step", type="log")
+        charts["Loss scale"] = lines([scale], "step", type="log", dtick="D2", tickformat="~g")
     note = "".join(f"Last failure, at step {f['step']:,}: {f['cause']}" for f in run.failures[-1:])
     return Section("Health", facts, charts, note)
 

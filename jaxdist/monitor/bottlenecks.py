@@ -50,7 +50,7 @@ def find_bottlenecks(
             yield Bottleneck(
                 "low_bandwidth",
                 f"{megabytes:,.2f} MB a step at {stats.link_mb_s:,.1f} MB/s take "
-                f"{_part(min(transfer, step), step)}",
+                f"{_part(min(transfer, (overhead or 1) * step), step)}",
             )
     waits = [e.idle_for_input for e in efforts.values() if e.idle_for_input is not None]
     if waits and (usual := statistics.median_low(waits)) > large:
