@@ -54,12 +54,14 @@ def ours(
 
 
 def pytorch(name: str, arrays: list[np.ndarray]) -> Callable[[], Any] | None:
-    """The method as DDP's hooks write it, in eager operations; nothing is packed into bits."""
+    """The same arithmetic in eager operations, with nothing packed into bits."""
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     grads = [torch.tensor(x, device=device) for x in arrays]
     residuals = list(map(torch.zeros_like, grads))
+
+    masks = {x.shape: torch.rand_like(x) < 0.5 for x in grads}
 
     def quantize(x: Any) -> Any:
         scale = (blocks := x.view(-1, 256)).abs().amax(1, keepdim=True) / 7
@@ -82,6 +84,8 @@ def pytorch(name: str, arrays: list[np.ndarray]) -> Callable[[], Any] | None:
         "Quantize()": quantize,
         "OneBit()": lambda x: torch.where(x >= 0, 1.0, -1.0) * x.abs().mean(1, keepdim=True),
         "TopK()": top_k,
+        "AdaptiveTopK()": top_k,
+        "RandomK()": lambda x: x * masks[x.shape],
         "PowerSGD(rank=4)": functools.partial(power_sgd, 4),
         "PowerSGD()": functools.partial(power_sgd, 32),
     }.get(name)

@@ -1,4 +1,4 @@
-"""One host of jaxdist in a race: python -m benchmarks.race_jax TASK METHOD SEED WEIGHTS
+"""One host of jaxdist in a race: python -m benchmarks.race_jax TASK METHOD SEED FOLDER
 
 The method `weights` writes the starting weights, which both frameworks read.
 """
@@ -28,8 +28,9 @@ MODELS = {
 }
 
 
-def race(name: str, method: str, seed: int, weights: Path) -> None:
-    task, model, ((x, y), held_out) = race_tasks.TASKS[name], MODELS[name], race_tasks.data(name)
+def race(name: str, method: str, seed: int, folder: Path) -> None:
+    task, model, weights = race_tasks.TASKS[name], MODELS[name], folder / "weights.npz"
+    x, y, *held_out = race_tasks.read_data(folder)
     if method == "weights":
         np.savez(weights, **dict(named_leaves(jax.jit(model.init)(jax.random.key(seed), x[:1]))))
         return
@@ -39,7 +40,7 @@ def race(name: str, method: str, seed: int, weights: Path) -> None:
     jd.initialize()
     shapes = jax.tree.structure(jax.eval_shape(model.init, jax.random.key(0), x[:1]))
     params = jax.tree.unflatten(shapes, list(np.load(weights).values()))
-    order = race_tasks.order(name, 2, seed)[:, : task.rows_per_host * jax.process_count()]
+    order = race_tasks.order(task, len(x), seed)[:, : task.rows_per_host * jax.process_count()]
     config = jd.DistributedConfig.slow_link() if method == "slow_link()" else jd.DistributedConfig()
     rates = jax.numpy.asarray(race_tasks.rates(task))
     this_job().gather(None)

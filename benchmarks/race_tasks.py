@@ -1,7 +1,7 @@
 """The races' tasks. Both frameworks get the same weights, batches and rates from here."""
 
-import functools
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,20 +38,23 @@ def rates(task: Task) -> np.ndarray:
     return task.peak_rate * np.where(steps < task.warmup, (steps + 1) / max(task.warmup, 1), cosine)
 
 
-@functools.cache
-def data(name: str) -> tuple[Any, ...]:
-    """Training and validation pairs of inputs and class numbers."""
+def write_data(name: str, folder: Path) -> None:
+    """Once for all contenders, as each Python has another standard library."""
     if name == "language":
-        return tuple(
-            (x[:, :-1].astype(np.int32), x[:, 1:].astype(np.int32)) for x in datasets.source_code()
-        )
-    return tuple((part["x"], part["y"]) for part in datasets.fashion_mnist())
+        parts = [(x[:, :-1].astype("i"), x[:, 1:].astype("i")) for x in datasets.source_code()]
+    else:
+        parts = [(part["x"], part["y"]) for part in datasets.fashion_mnist()]
+    np.savez(folder / "data.npz", *parts[0], *parts[1])
 
 
-def order(name: str, hosts: int, seed: int) -> np.ndarray:
-    """The rows of each step's global batch."""
-    task, count, random = TASKS[name], len(data(name)[0][0]), np.random.default_rng(seed)
-    needed = task.steps * hosts * task.rows_per_host
+def read_data(folder: Path) -> list[np.ndarray]:
+    """Training inputs and class numbers, then those for validation."""
+    return list(np.load(folder / "data.npz").values())
+
+
+def order(task: Task, count: int, seed: int) -> np.ndarray:
+    """The rows of each step's global batch, for two hosts."""
+    needed, random = task.steps * 2 * task.rows_per_host, np.random.default_rng(seed)
     epochs = [random.permutation(count) for _ in range(-(-needed // count))]
     return np.concatenate(epochs)[:needed].reshape(task.steps, -1)
 

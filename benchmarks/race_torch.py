@@ -1,10 +1,11 @@
-"""One host of PyTorch in a race: python -m benchmarks.race_torch TASK METHOD SEED WEIGHTS
+"""One host of PyTorch in a race: python -m benchmarks.race_torch TASK METHOD SEED FOLDER
 
 A method is `alone`, `exact`, `fp16`, `powersgd RANK` or `average PERIOD`.
 """
 
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 from benchmarks import race_tasks
 from benchmarks.network import report, sent_bytes
-from benchmarks.torch_host import Transformer, make_model, with_method
+from benchmarks.torch_host import Transformer, make_model, start, with_method
 
 
 class ConvNet(nn.Module):
@@ -37,7 +38,7 @@ class ConvNet(nn.Module):
         return self.dense(x.permute(0, 2, 3, 1).flatten(1))
 
 
-def load(name: str, path: str) -> nn.Module:
+def load(name: str, path: Path) -> nn.Module:
     """The model with flax's weights, whose layers are listed here in PyTorch's order."""
     if name == "language":
         model, parts = (
@@ -66,10 +67,10 @@ def load(name: str, path: str) -> nn.Module:
     return model
 
 
-def race(name: str, method: str, seed: int, weights: str) -> None:
-    task, plain = race_tasks.TASKS[name], load(name, weights)
-    (x, y), held_out = (list(map(torch.from_numpy, part)) for part in race_tasks.data(name))
-    order = torch.from_numpy(race_tasks.order(name, 2, seed)).chunk(2, 1)[dist.get_rank()]
+def race(name: str, method: str, seed: int, folder: Path) -> None:
+    task, plain = race_tasks.TASKS[name], load(name, folder / "weights.npz")
+    x, y, *held_out = map(torch.from_numpy, race_tasks.read_data(folder))
+    order = torch.from_numpy(race_tasks.order(task, len(x), seed)).chunk(2, 1)[dist.get_rank()]
     period = int(method.split()[1]) if method.startswith("average") else None
     torch.optim.AdamW([torch.zeros(1)])  # its first use imports for seconds
     dist.barrier()
@@ -100,8 +101,6 @@ def race(name: str, method: str, seed: int, weights: str) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # as XLA does
-    dist.init_process_group("gloo")
-    race(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4])
+    start()
+    race(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
     dist.destroy_process_group()

@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--methods", action="store_true", help="time every method, on the MLP")
     parser.add_argument("--models", nargs="+", default=["mlp", "transformer"])
     parser.add_argument("--rate", default="1gbit", help="as tc writes it")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     jobs = [("torch", TORCH), ("jax", OURS), ("jax", ["jit"])]
     if options.methods:

@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn import functional
 
 from benchmarks import workloads
+from jaxdist.cluster.tuning import tune_cpu_process
 
 
 class Block(nn.Module):
@@ -30,7 +31,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The same network as `jaxdist.cli.models.Transformer`."""
+    """`jaxdist.cli.models.Transformer`, but with PyTorch's own GELU and LayerNorm's epsilon."""
 
     def __init__(self, vocab_size: int, context: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
@@ -72,6 +73,14 @@ def with_method(model: nn.Module, method: str) -> nn.Module:
     return model
 
 
+def start() -> None:
+    """Joins the job, with the scheduler and heap settings that jaxdist's hosts get."""
+    tune_cpu_process()
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # as XLA does
+    dist.init_process_group("gloo")
+
+
 def make_step(name: str, method: str) -> Callable[[], float]:
     model = with_method(make_model(name), method)
     optimizer = torch.optim.AdamW(model.parameters(), workloads.LEARNING_RATE, fused=True)
@@ -89,8 +98,6 @@ def make_step(name: str, method: str) -> Callable[[], float]:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # as XLA does
-    dist.init_process_group("gloo")
+    start()
     workloads.time_in_turn({f"torch {m}": make_step(sys.argv[1], m) for m in sys.argv[2:]})
     dist.destroy_process_group()

@@ -9,6 +9,7 @@ import jaxdist as jd
 from jaxdist.values import Value
 
 PAGE = Path(__file__).with_name("api.md")
+_VALUES = "Settings and records also have `replace(**changes)`, `to_json()` and `from_json(text)`."
 
 
 def entry(name: str, item: Any, level: int) -> str:
@@ -42,7 +43,7 @@ def page() -> str:
     public = {f"jd.{name}": getattr(jd, name) for name in jd.__all__}
     public |= {f"jd.memory.{name}": getattr(jd.memory, name) for name in jd.memory.__all__}
     public["jd.testing.check_compressor"] = jd.testing.check_compressor
-    parts = ["# API reference\n\nMade from the docstrings by `python docs/make_api.py`."]
+    parts = ["# API reference\n\nMade from the docstrings by `python docs/make_api.py`.", _VALUES]
     for name, item in sorted(public.items(), key=lambda pair: pair[0].lower()):
         if not inspect.ismodule(item):
             parts.append(entry(name, item, 2))
@@ -52,7 +53,15 @@ def page() -> str:
 
 
 WITH_MEMBERS = (
-    *("Advice", "AutoScaler", "Codec", "Compressor", "GradientTrainer", "NodeProvider"),
+    *(
+        "Advice",
+        "AutoScaler",
+        "Codec",
+        "Compressor",
+        "DistributedConfig",
+        "GradientTrainer",
+        "NodeProvider",
+    ),
     *("SmartCheckpointManager", "StepResult", "Strategy", "Trainer", "Wire"),
 )
 

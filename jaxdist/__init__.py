@@ -174,6 +174,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxdist")
     if name == "memory":
         return importlib.import_module("jaxdist.memory")
     if name not in _LAZY:

@@ -176,6 +176,8 @@ def test_batch_sizes_follow_telemetry():
     for weights in ([3, 2, 2, 0], [0.5] * 4, None):  # no whole batch
         assert not trainer.train_step(given, weights).batch_size_adjusted
     assert trainer.batch_sizes == (8, 8, 4, 8)
+    assert [trainer.train_step(given, [9] * 4).batch_size_adjusted for _ in "ab"] == [False, True]
+    assert sum(trainer.batch_sizes) == 36
 
 
 def test_the_search_beats_a_bad_rate_survives_failures_and_repeats():
@@ -221,6 +223,6 @@ def test_the_search_takes_a_space_and_needs_its_switch_and_a_trial():
     with pytest.raises(ValueError, match="register_model"):
         run(trainer, batches(1))
     trainer.register_model(mlp())
-    with pytest.raises(ValueError, match="first call optimize_hyperparameters"):
+    with pytest.raises(ValueError, match="different searches"):
         make(best).state = trainer.state
     assert_close(run(trainer, batches(2)), on_one_device(loss, mlp(), best, batches(2))[0])

@@ -206,3 +206,13 @@ def test_the_autoscalers_decisions(settings, measured, nodes, reason):
 def test_bad_scaling_settings_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         jd.AutoScaler(**settings)
+
+
+def test_each_process_gets_its_own_gpus_and_too_few_are_refused(tmp_path):
+    (script := tmp_path / "a.py").write_text("import os; exit(os.environ['CUDA_VISIBLE_DEVICES'])")
+    gpus = {"CUDA_VISIBLE_DEVICES": "7,5,3,1", "JAX_PLATFORMS": ""}
+    options = [*LAUNCH, "--devices", 2, "--max-restarts", 0]
+    errors = finish([*options, "-n", 2, script], **gpus)[2]
+    assert "[0] 7,5\n" in errors and "[1] 3,1\n" in errors
+    status, _, errors = finish([*options, "-n", 3, script], **gpus)
+    assert status == 2 and "more GPUs than" in errors

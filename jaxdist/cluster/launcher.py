@@ -52,6 +52,8 @@ class Launcher:
             raise ValueError(
                 f"--min-processes {self.min_processes} is above -n {self.processes}: lower it."
             )
+        if problem := self._lacks_gpus(self.processes):
+            raise ValueError(problem)
         self._signals: list[int] = []
         self._stopping = False
         self._resized: dict[str, str] = {}
@@ -98,12 +100,12 @@ class Launcher:
             "JAXDIST_PORT": port,
             REQUESTS: str(request),
         }
-        workers, copiers, own = [], [], [self._own_variables(rank, size) for rank in range(size)]
+        workers, copiers = [], []
         with subprocess.Popen(_REAPER, stdin=subprocess.PIPE, process_group=0) as reaper:
             for rank in range(size):
                 worker = subprocess.Popen(
                     self.command,
-                    env=shared | own[rank],
+                    env=shared | self._own_variables(rank, size),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
@@ -118,14 +120,17 @@ class Launcher:
         for copier in copiers:
             copier.join(_STRAGGLER_SECONDS)
 
+    def _lacks_gpus(self, size: int) -> str | None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        on_cpu = visible in ("", "-1") or os.environ.get("JAX_PLATFORMS") == "cpu"
+        if on_cpu or size * (self.devices or 1) <= len(visible.split(",")):
+            return None
+        return f"{size} processes need more GPUs than CUDA_VISIBLE_DEVICES={visible} has."
+
     def _own_variables(self, rank: int, size: int) -> dict[str, str]:
         count = self.devices or 1
         every = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(size * count))))
         gpus = every.split(",")[rank * count : (rank + 1) * count]
-        if len(gpus) < count and every not in ("", "-1"):
-            raise ValueError(
-                f"{size} processes of {count} GPU(s) need more than CUDA_VISIBLE_DEVICES={every}."
-            )
         return {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
@@ -145,9 +150,12 @@ class Launcher:
             sending = [self._signals.pop(0) for _ in range(len(self._signals))]
             self._stopping |= any(number in _STOPPING for number in sending)
             if request.exists():
-                wanted = int(request.read_text())
+                asked = int(request.read_text())
                 request.unlink()
-                sending.append(signal.SIGTERM)
+                if problem := self._lacks_gpus(asked):
+                    self._say(f"not resizing: {problem}")
+                else:
+                    wanted, sending = asked, [*sending, signal.SIGTERM]
             for number in sending:
                 for worker in workers:
                     worker.send_signal(number)

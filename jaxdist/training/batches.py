@@ -93,7 +93,7 @@ def take_rows(array: Any, positions: np.ndarray) -> Any:
         return np.asarray(array[positions])
     room = np.empty(nbytes + _ALIGNMENT, np.uint8)
     out = room[-room.ctypes.data % _ALIGNMENT :][:nbytes].view(array.dtype).reshape(shape)
-    return np.take(np.asarray(array), positions, 0, out, mode="clip")
+    return np.take(np.asarray(array), positions, 0, out, mode="wrap")  # "raise" would copy twice
 
 
 def rows_of(batch: PyTree) -> Rows:

@@ -19,7 +19,7 @@ from jaxdist.training.blueprint import Blueprint
 from jaxdist.training.engine import Engine
 from jaxdist.training.rehearsal import bytes_on_a_device
 from jaxdist.training.run import Run
-from jaxdist.training.traits import Traits, traits_of
+from jaxdist.training.traits import traits_of
 from jaxdist.tuning.plan import Layout, Plan
 from jaxdist.tuning.planner import Footprint, Freedom, NoPlanError, choose_layout, use_of_the_rest
 
@@ -38,6 +38,7 @@ class Budgeting:
         """The shapes that a plan must fit, the usual batch's first."""
         self.batch_copies = 1
         """2 in `fit`, which loads the next batch before it launches a step."""
+        self._traits = functools.cache(lambda key: traits_of(blueprint, run, self._batches[key]))
         self._seen: set[Any] = set()
         self._read_at = run.monitor.clock()
 
@@ -52,7 +53,7 @@ class Budgeting:
         leaves, structure = jax.tree.flatten(batch)
         if (
             batch.counts is not None
-            or (key := (structure, *(x.shape for x in leaves))) in self._seen
+            or (key := (self.batch_copies, structure, *(x.shape for x in leaves))) in self._seen
         ):
             return plan
         assert plan.layout and plan.budget_mb and plan.planned_mb
@@ -64,13 +65,9 @@ class Budgeting:
             return plan
         return self._plan_for(plan, Budget(room, "a batch of another shape has come"))
 
-    @functools.cached_property
-    def _traits(self) -> Traits:
-        return traits_of(self._blueprint, self._run, next(iter(self._batches.values())))
-
     def _plan_for(self, plan: Plan, budget: Budget) -> Plan:
         run, usual = self._run, next(iter(self._batches.values()))
-        traits = self._traits
+        traits = self._traits(str(usual))
         rows = jax.tree.leaves(usual.even)[0].shape[0] // run.mesh.size
         freedom = Freedom(
             rows if traits.splits_exactly else 1,
@@ -82,7 +79,8 @@ class Budgeting:
         except NoPlanError as error:
             if plan.budget_mb is None:
                 raise
-            if (layout := error.smallest) != plan.layout:
+            layout = error.smallest
+            if self._measure(plan, layout).total != plan.planned_mb:
                 logger.warning("%s The run goes on with that.", error)
         footprint = self._measure(plan, layout)
         if layout != plan.layout or plan.budget_mb is None:
@@ -98,17 +96,21 @@ class Budgeting:
 
     def _measure(self, plan: Plan, layout: Layout) -> Footprint:
         """The most that any batch so far needs."""
+        found = []
         for key, batch in self._batches.items():
             if (layout, key) not in self._footprints:
                 own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
-                scratch = self._traits.scratch_bytes / layout.micro_batches / 1e6
-                working = own.working + scratch * self._run.mesh.shape["local"]
-                own = own._replace(batch=self.batch_copies * own.batch, working=working)
-                if self._blueprint.config.dynamic_batching:  # padding, and a sum of gradients
-                    summed = own.communication / 2 * (layout.micro_batches == 1)
-                    own = own._replace(batch=2 * own.batch, working=own.working + summed)
                 self._footprints[layout, key] = Footprint(*this_job().decide(lambda x: x[0], own))
-        return max((self._footprints[layout, key] for key in self._batches), key=lambda x: x.total)
+            own, copies = self._footprints[layout, key], self.batch_copies
+            scratch = self._traits(key).scratch_bytes * self._run.mesh.shape["local"] / 1e6
+            more = scratch / layout.micro_batches
+            if self._blueprint.config.dynamic_batching:  # padding, and a sum of gradients
+                copies, more = (
+                    2 * copies,
+                    more + own.communication / 2 * (layout.micro_batches == 1),
+                )
+            found.append(own._replace(batch=copies * own.batch, working=own.working + more))
+        return max(found, key=lambda footprint: footprint.total)
 
     def _budget(self, plan: Plan) -> Budget | None:
         run, strategy, monitor = self._run, self._blueprint.config.memory, self._run.monitor

@@ -56,6 +56,7 @@ class GradientTrainer(Monitored):
     """
 
     _mean: PyTree
+    _last_total: int
     _since: float | None
 
     def __init__(
@@ -175,14 +176,14 @@ class GradientTrainer(Monitored):
             self._registered.adopt(state, self._state),
             json.loads(state.record["chosen"]),
         )
-        if chosen and chosen != list(self._chosen or ())[1:]:
-            values, custom = chosen
-            if custom:
+        if chosen != (self._chosen and list(self._chosen[1:])):
+            if (chosen and chosen[1]) or (self._chosen and self._chosen.custom):
                 raise ValueError(
-                    f"This state's optimizer was searched for, and has {values}: first call "
-                    "optimize_hyperparameters with the same space and seed."
+                    "This state's optimizer and this trainer's come from different searches: first "
+                    "call optimize_hyperparameters as for that state, or use a new trainer."
                 )
-            self._adopt(Choice(scaled(self._untuned, values["scale"]), values, custom))
+            values = chosen[0] if chosen else {"scale": 1.0}
+            self._adopt(Choice(scaled(self._untuned, values["scale"]), values, custom=False))
         self._state, self._mean = adopted, None
         self.monitor.totals = dataclasses.replace(self.monitor.totals, **state.record["totals"])
         plan = Plan.from_json(state.record["plan"])
@@ -216,6 +217,7 @@ class GradientTrainer(Monitored):
         self.monitor = Monitor(self.mesh, self._compiler.launches, interval, steps_ahead=0)
         self.plan, self._tuner = Plan(), Tuner(self.config, self.monitor)
         self._mean, self._usable, self._since = None, False, None
+        self._last_total = 0
         self._usual: tuple[int, ...] = ()
         """The devices' examples in the last whole batch."""
 
@@ -252,8 +254,12 @@ class GradientTrainer(Monitored):
     def _tune(self, step: int, sizes: tuple[int, ...] | None) -> bool:
         monitor, plan, rule = self.monitor, self.plan, self.config.dynamic_batching
         link = monitor.launched(sum(sizes or ()), found_idle=True)
-        if whole := bool(sizes and sum(sizes) >= sum(self.batch_sizes)):
+        # A whole batch has the usual total, or one that has come twice in a row.
+        total, before, self._last_total = sum(sizes or ()), self._last_total, sum(sizes or ())
+        if whole := bool(total and (total in (before, sum(self.batch_sizes)) or not self._usual)):
             self._usual = sizes or ()
+            if total != sum(self.batch_sizes):
+                plan = self.plan = plan.replace(batch_sizes=None)
         monitor.timeline.switch("aside")
         if link:
             monitor.measure_link()
