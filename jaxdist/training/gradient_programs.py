@@ -30,6 +30,17 @@ class GradientState(NamedTuple):
     record: Any = None
 
 
+class Kept(NamedTuple):
+    """A mean as `total / divisor`. Dividing in the update spares a pass over it."""
+
+    total: PyTree
+    divisor: jax.Array
+
+    def mean(self) -> PyTree:
+        """In the gradient's dtypes."""
+        return jax.tree.map(lambda x: (x / self.divisor).astype(x.dtype), self.total)
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """The shapes of the floating-point leaves, which are the ones that are trained."""
@@ -100,6 +111,7 @@ class GradientPrograms:
         self._specs = specs
         self._rows, self._whole = (NamedSharding(self._mesh, spec) for spec in (P(AXES), P()))
         self._init = compiler.jit(self._first_state, specs)
+        self.mean = compiler.jit(Kept.mean, P())
         self.copy = compiler.jit(lambda state: jax.tree.map(jnp.copy, state), specs)
         self._reduce = compiler.program(
             self._reduced, (P(), specs.reduction, P()), (2,), is_step=True
@@ -141,7 +153,7 @@ class GradientPrograms:
                 )
         return stacked, self._split(weights)
 
-    def reduce(self, stacked: PyTree, weights: Any, state: Any) -> tuple[PyTree, Any, Info]:
+    def reduce(self, stacked: PyTree, weights: Any, state: Any) -> tuple[Kept, Any, Info]:
         """The mean, the reduction's next state, and what `read` takes."""
         return self._reduce(stacked, weights, state)
 
@@ -152,9 +164,9 @@ class GradientPrograms:
         are_counts = len(weights) and np.allclose(weights, weights.round(), atol=1e-3)
         return reading, tuple(map(int, weights.round())) if are_counts else None
 
-    def apply(self, mean: PyTree, optimizer: Any, params: PyTree) -> tuple[PyTree, Any]:
+    def apply(self, kept: Kept, optimizer: Any, params: PyTree) -> tuple[PyTree, Any]:
         """The parameters and the optimizer's state, one step on."""
-        return self._apply(mean, optimizer, self._replicated(params))
+        return self._apply(kept, optimizer, self._replicated(params))
 
     def _first_state(self, params: PyTree) -> GradientState:
         state = GradientState(self._optimizer.init(params), self._reduction.init(params))
@@ -170,12 +182,16 @@ class GradientPrograms:
             # The weighted mean of these is each device's share of the total weight.
             marks = () if weight is None else jax.nn.one_hot(axes.index, axes.size)
             reduced = self._reduction(grads, state, axes, weight=weight, riders=marks)
-            mean = reduced.marked_mean()
-            norm = jnp.sqrt(sum(jnp.vdot(widen(x), widen(x)) for x in jax.tree.leaves(mean)))
+            wide = all(x.dtype == jnp.float32 for x in self.model.shapes.values())
+            size = axes.size if wide and weight is None and not self._reduction.compressor else 1
+            total = jax.tree.map(lambda x: x * size, reduced.marked_mean())  # XLA cancels the two
+            norm = (
+                jnp.sqrt(sum(jnp.vdot(widen(x), widen(x)) for x in jax.tree.leaves(total))) / size
+            )
             sizes = [] if weight is None else reduced.riders * reduced.weight
             fields = {"grad_norm": norm, "weight": reduced.weight}
             info = Info.of({str(i): x for i, x in enumerate(sizes)}, axes.meter.digits(), **fields)
-            return mean, reduced.state, info
+            return Kept(total, jnp.float32(size)), reduced.state, info
 
         specs = self._specs.reduction
         mapped = self._compiler.on_each_device(
@@ -183,8 +199,8 @@ class GradientPrograms:
         )
         return mapped(stacked, weights, state)
 
-    def _applied(self, mean: PyTree, state: Any, params: PyTree) -> tuple[PyTree, Any]:
-        updates, after = self._optimizer.update(mean, state, params)
+    def _applied(self, kept: Kept, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+        updates, after = self._optimizer.update(kept.mean(), state, params)
         return optax.apply_updates(params, updates), cast_like(after, state)
 
     def _split(self, x: Any) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxdist.mesh import make_mesh
 from jaxdist.monitor.monitor import Monitor
 from jaxdist.training.config import DistributedConfig
 from jaxdist.training.engine import Compiler
-from jaxdist.training.gradient_programs import GradientPrograms, GradientState, Model
+from jaxdist.training.gradient_programs import GradientPrograms, GradientState, Kept, Model
 from jaxdist.training.monitored import Monitored
 from jaxdist.training.run import uninterrupted
 from jaxdist.training.soundness import refuse_unsound, require_kind
@@ -55,7 +55,7 @@ class GradientTrainer(Monitored):
     With several processes, each makes the same calls. It never donates the caller's arrays.
     """
 
-    _mean: PyTree
+    _kept: Kept | None
     _last_total: int
     _since: float | None
 
@@ -102,7 +102,7 @@ class GradientTrainer(Monitored):
         stacked, placed = programs.place(gradients, weights)
         with monitor.timeline.doing("devices"), uninterrupted():
             with this_job().watchdog.stepping(self.config.communication_timeout_ms / 1e3):
-                self._mean, reduction, info = programs.reduce(
+                self._kept, reduction, info = programs.reduce(
                     stacked, placed, self._state.reduction
                 )
                 self._state = self._state._replace(reduction=reduction)
@@ -124,27 +124,27 @@ class GradientTrainer(Monitored):
     @property
     def reduced_gradients(self) -> PyTree:
         """The mean that is kept, or `None`."""
-        return self._mean
+        return self._kept and self._registered.mean(self._kept)
 
     def take_reduced_gradients(self) -> PyTree:
         """The mean that is kept, or `None`. It is kept no longer."""
-        mean, self._mean = self._mean, None
+        mean, self._kept = self.reduced_gradients, None
         return mean
 
     def apply_reduced_gradients(self, params: PyTree) -> tuple[PyTree, int]:
         """The updated parameters, and how many leaves were updated: all, or none."""
         programs = self._registered
-        if self._mean is None:
+        if self._kept is None:
             raise ValueError(
                 "There is no reduced gradient: it was applied or taken. Call train_step first."
             )
         trained = programs.model.pick(params, "params", others_allowed=True)
         if not self._usable:
-            self._mean = None
+            self._kept = None
             return params, 0
         with uninterrupted():
-            updated, optimizer = programs.apply(self._mean, self._state.optimizer, trained)
-            self._state, self._mean = self._state._replace(optimizer=optimizer), None
+            updated, optimizer = programs.apply(self._kept, self._state.optimizer, trained)
+            self._state, self._kept = self._state._replace(optimizer=optimizer), None
         return programs.model.put(params, updated), len(programs.model.shapes)
 
     def checkpoint_due(self) -> bool:
@@ -184,7 +184,7 @@ class GradientTrainer(Monitored):
                 )
             values = chosen[0] if chosen else {"scale": 1.0}
             self._adopt(Choice(scaled(self._untuned, values["scale"]), values, custom=False))
-        self._state, self._mean = adopted, None
+        self._state, self._kept = adopted, None
         self.monitor.totals = dataclasses.replace(self.monitor.totals, **state.record["totals"])
         plan = Plan.from_json(state.record["plan"])
         fits = self.config.dynamic_batching and len(plan.batch_sizes or ()) == self.mesh.size
@@ -216,7 +216,7 @@ class GradientTrainer(Monitored):
         interval = self.config.bandwidth_monitor_interval
         self.monitor = Monitor(self.mesh, self._compiler.launches, interval, steps_ahead=0)
         self.plan, self._tuner = Plan(), Tuner(self.config, self.monitor)
-        self._mean, self._usable, self._since = None, False, None
+        self._kept, self._usable, self._since = None, False, None
         self._last_total = 0
         self._usual: tuple[int, ...] = ()
         """The devices' examples in the last whole batch."""
@@ -224,7 +224,7 @@ class GradientTrainer(Monitored):
     def _adopt(self, choice: Choice) -> None:
         self._chosen, self.optimizer = choice, choice.optimizer
         if choice.custom:  # another optimizer's state means nothing to it, and it needs the weights
-            self._programs = None
+            self._programs = self._kept = None
         elif self._programs:
             self._build(self._programs.model)
 
