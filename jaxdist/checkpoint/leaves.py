@@ -29,7 +29,7 @@ def take_apart(name: str, leaf: Any) -> tuple[Description, Any]:
             described = {"kind": "jax", "weak": leaf.weak_type}
     elif _is_plain_numpy(leaf):
         kind = "numpy" if isinstance(leaf, np.ndarray) else "numpy scalar"
-        described, leaf = {"kind": kind, "fortran": np.isfortran(leaf)}, np.asarray(leaf)
+        described, leaf = {"kind": kind, "fortran": bool(leaf.flags.fnc)}, np.asarray(leaf)
     else:
         raise ValueError(
             f"{name or 'The state'!r} is {leaf!r:.80}, which a checkpoint cannot hold without "
