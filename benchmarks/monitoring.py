@@ -23,7 +23,7 @@ from jaxdist.cluster.tuning import tune_cpu_process
 
 
 def overhead_on_a_host() -> None:
-    """The monitor's figure, beside the one from timing the step with no limit on the link."""
+    """The monitor's figure, beside the one from timing the step without communication."""
     jd.initialize()
     loss, params, batch = jax_host.workload("transformer")
     for method in ("exact", "Quantize()"):
@@ -32,19 +32,22 @@ def overhead_on_a_host() -> None:
         step = lambda trainer=trainer: trainer.step(batch).loss  # noqa: E731
         set_rate(None)
         seconds(step, 6)
-        unlimited = seconds(step, 20)
+        # Compressing is no communication, so a compressor's baseline is the link without a limit.
+        baseline = step if config.compressor else jax_host.make_step("transformer", "alone")
+        seconds(baseline, 2)
+        without = seconds(baseline, 20)
         for rate in ("1gbit", "100mbit"):
             set_rate(rate)
             trainer.monitor.forget_steps()
             whole = seconds(step, 8)
             trainer.monitor.measure_link()
             stats = trainer.get_training_stats()
-            timed, said = 1 - unlimited / whole, stats.communication_overhead
+            timed, said = 1 - without / whole, stats.communication_overhead
             report(row=f"| {method} | {rate} | {timed:.0%} | {said:.0%} | {stats.link_mb_s:.1f} |")
 
 
 def overhead() -> None:
-    print("| Method | Link | Above the unlimited step | communication_overhead | link_mb_s |")
+    print("| Method | Link | By timing | communication_overhead | link_mb_s |")
     print("|---|---|--:|--:|--:|")
     for result in run_hosts(["-m", "benchmarks.monitoring", "overhead_on_a_host"])[0]:
         print(result["row"])

@@ -21,7 +21,7 @@ from jaxdist.mesh import AXES
 
 # The first is large beside a traffic shaper's burst. The second is for very fast links.
 _BULK_BYTES = (2 << 20, 32 << 20)
-_TOO_SHORT_SECONDS = 2e-3
+_TOO_SHORT_SECONDS, _TOO_LONG_SECONDS, _SURPRISE = 2e-3, 2.0, 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Link:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._programs: dict[Hashable, tuple[Any, float]] = {}
+        self._last: dict[Hashable, float] = {}
         self.last_seconds = 0.0
         self.most_bytes = max(_BULK_BYTES)
         """The largest sum that there is memory for."""
@@ -85,17 +86,19 @@ class Link:
         job = this_job()
         program, wire_bytes = self._compiled(key, run)
         barrier, _ = self._compiled("barrier", _touch_every_group)
-        best = np.inf
-        for _ in range(3):
+        best, known = np.inf, self._last.get(key, 0.0)
+        for attempt in range(3):
             first()
             with job.watchdog.waiting():
                 jax.block_until_ready(barrier())
                 start = time.perf_counter()
                 jax.block_until_ready(program())
             best = min(best, *job.gather(time.perf_counter() - start))
-            if best > _TOO_SHORT_SECONDS:
+            # A first run touches fresh memory, and one slow run may be chance: both are confirmed.
+            surprising = not attempt and _SURPRISE * known < best < _TOO_LONG_SECONDS
+            if best > _TOO_SHORT_SECONDS and not surprising:
                 break
-        self.last_seconds = best
+        self.last_seconds = self._last[key] = best
         return Timing(best, wire_bytes)
 
     def _compiled(self, key: Hashable, run: Callable[[Axes], list[jax.Array]]) -> tuple[Any, float]:
