@@ -87,6 +87,16 @@ def test_a_live_a_failed_and_a_crashed_run(tmp_path):
     assert ">unknown<" in jd.report(tmp_path).html
 
 
+def test_a_run_that_was_killed_after_its_last_save_gets_its_report(tmp_path):
+    trainer_for(batch_size=8, epochs=1, output_dir=tmp_path).fit(examples(16))
+    status = json.loads((tmp_path / "monitor.json").read_text())
+    (tmp_path / "monitor.json").write_text(json.dumps(status | {"state": "running"}))
+    (tmp_path / "report.html").unlink()
+    trainer_for(batch_size=8, epochs=1, output_dir=tmp_path).fit(examples(16))
+    assert json.loads((tmp_path / "monitor.json").read_text()) == status
+    assert ">finished<" in (tmp_path / "report.html").read_text()
+
+
 def test_a_long_run_makes_a_small_page_that_keeps_its_spikes(tmp_path):
     losses = np.random.default_rng(0).random(60_000)
     losses[[777, 31_415, 50_000]] = 99, -5, np.nan

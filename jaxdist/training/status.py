@@ -16,6 +16,7 @@ import jax
 from jaxdist.checkpoint.files import replace_file
 from jaxdist.cluster.job import this_job
 from jaxdist.cluster.preemption import Preempted
+from jaxdist.dashboard import page
 from jaxdist.dashboard.records import FAILURES, STATUS, read_json
 from jaxdist.training.run import Run
 
@@ -54,11 +55,10 @@ class StatusFile:
         finally:
             if state != "failed":  # else the job's other processes may be about to say why
                 channel.last_words = None
-            if run.progress.step != first or not (self._folder / STATUS).exists():
-                # A full disk is the checkpoints' to report.
-                with contextlib.suppress(OSError), this_job().watchdog.waiting(on_storage=True):
-                    self._write(state)
-                    self._write_report(state)
+            # A full disk is the checkpoints' to report.
+            with contextlib.suppress(OSError), this_job().watchdog.waiting(on_storage=True):
+                if jax.process_index() == 0:
+                    self._conclude(state, trained=run.progress.step != first)
 
     def update_now_and_then(self) -> None:
         """It never waits for the devices."""
@@ -91,12 +91,17 @@ class StatusFile:
         }
         replace_file(self._folder / STATUS, json.dumps(content).encode())
 
-    def _write_report(self, state: str) -> None:
-        from jaxdist.dashboard.page import write_report
-
-        if jax.process_index() == 0 and state == "finished":
+    def _conclude(self, state: str, *, trained: bool) -> None:
+        """Without steps of its own, a job only completes what a killed one left."""
+        earlier = {} if trained else read_json(self._folder / STATUS, dict)
+        if not earlier:
+            self._write(state)
+        elif earlier.get("state") != state:
+            replace_file(self._folder / STATUS, json.dumps(earlier | {"state": state}).encode())
+        current = earlier.get("state") == state and (self._folder / page.FILE_NAME).exists()
+        if state == "finished" and not current:
             try:
-                write_report(self._folder, self._run.journal.rows)
+                page.write_report(self._folder, self._run.journal.rows)
             except ImportError as error:
                 logger.warning("No report.html was written: %s", error)
 
