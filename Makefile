@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes openmpi-bin slurm-wlm munge chromium
 
 .PHONY: demo test test-slow lint bench bench-compressors bench-trainer bench-faults bench-monitor \
-	bench-tuners bench-breadth gpu race quality system-packages
+	bench-tuners gpu race quality system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/jaxdist demo
@@ -35,9 +35,6 @@ gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu:
 	JAXDIST_TEST_ON_ACCELERATORS=1 $(PYTHON) -m pytest tests/test_accelerator.py
 	$(PYTHON) -m benchmarks.codecs
-
-bench-breadth: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.breadth
 
 race: $(VENV)/.dev system-packages
 	$(BIN)/python -m benchmarks.race

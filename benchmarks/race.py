@@ -46,7 +46,7 @@ def table(runs: list[dict[str, Any]]) -> str:
             ", ".join(f"{r['seconds']:.1f}" for r in own),
             ", ".join(f"{x:.3f}" for x in gaps),
         )
-        reached = "yes" if statistics.mean(gaps) <= scale * TASKS[task].tolerance else "no"
+        reached = "yes" if base * statistics.mean(gaps) <= scale * TASKS[task].tolerance else "no"
         figures = f"{times} | {each} | {reached} | {own[0]['bytes'] / 1e6:.0f}"
         lines.append(f"| {task} | {contender} | {figures} |")
     return "\n".join(lines)
