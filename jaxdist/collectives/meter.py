@@ -34,6 +34,10 @@ class Meter:
         self._chosen: Any = 0
         self.variants: list[list[Any]] = [[]]
         """The collectives, for each way through the branches."""
+        self.collect()
+
+    def collect(self) -> None:
+        """Makes it one of the meters of the program that is being traced."""
         _collected.get([]).append(self)
 
     def record(self, operation: Any) -> None:

@@ -16,7 +16,7 @@ Leaves = list[jax.Array]
 
 # Joining leaves copies them. From this size on, the copy costs more than another collective.
 _ALONE_BYTES = 1 << 20
-_BUCKET_BYTES = 16 << 20
+_LEAST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 19, 16 << 20
 
 
 @final
@@ -108,7 +108,7 @@ class Wire:
         results = [jnp.broadcast_to(x, (rows, x.shape[-1])) if rows else x for x in flat]
         if self.size == 1:
             return results
-        for bucket in _buckets(flat):
+        for bucket in _buckets(flat, self.axes.parts):
             joined = jnp.concatenate([flat[i] for i in bucket], axis=-1)
             received = collective(as_varying(joined, self.axes.names), self.axes)
             pieces = split(received, [flat[i].shape[-1] for i in bucket], received.ndim - 1)
@@ -123,7 +123,8 @@ def nbytes(leaves: Sequence[Any]) -> int:
     return sum(-(-x.size * width // 8) for x, width in zip(leaves, bits, strict=True))
 
 
-def _buckets(leaves: Leaves) -> list[list[int]]:
+def _buckets(leaves: Leaves, parts: int) -> list[list[int]]:
+    most = min(max(nbytes(leaves) // parts, _LEAST_BUCKET_BYTES), _BUCKET_BYTES)
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
     for position, leaf in enumerate(leaves):
@@ -131,8 +132,8 @@ def _buckets(leaves: Leaves) -> list[list[int]]:
         if size >= _ALONE_BYTES:
             buckets.append([position])
         elif size:
-            bucket, filled = filling.get(leaf.dtype, ([], _BUCKET_BYTES))
-            if filled + size > _BUCKET_BYTES:
+            bucket, filled = filling.get(leaf.dtype, ([], most))
+            if filled + size > most:
                 bucket, filled = [], 0
                 buckets.append(bucket)
             bucket.append(position)

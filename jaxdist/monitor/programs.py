@@ -62,13 +62,15 @@ class Program:
     def __init__(
         self,
         function: Callable[..., Any],
-        launches: Launches,
+        launches: Launches | None,
         is_step: bool,
         rehearsed: tuple[int, int] | None,
         **options: Any,
     ) -> None:
         self._meters: list[Meter] = []
         self._arguments: Any = None
+        self.parts: list[Program] = []
+        """Programs that run once before each of its launches, and are in no log of their own."""
 
         @functools.wraps(function)
         def traced(*arguments: Any) -> Any:
@@ -84,7 +86,8 @@ class Program:
         result = self.jitted(*arguments)
         if self._arguments is None:
             self._arguments = jax.tree.map(abstract, arguments)
-        self._launches.add(self)
+        if self._launches:
+            self._launches.add(self)
         return result
 
     @functools.cached_property
@@ -104,7 +107,10 @@ class Program:
     @functools.cached_property
     def compiled_counts(self) -> set[Counts]:
         """All collectives that XLA left in it, for each way through its branches."""
-        return collective_counts(self.jitted.lower(*self._arguments).compile().as_text() or "")
+        ways = collective_counts(self.jitted.lower(*self._arguments).compile().as_text() or "")
+        for part in self.parts:
+            ways = {way.plus(other) for way in ways for other in part.compiled_counts}
+        return ways
 
     def working_bytes(self, *arguments: Any) -> int:
         """What one device needs beyond the arguments, by default those of the first launch."""

@@ -17,8 +17,8 @@ from jaxdist.optim.scheduled import Scheduled
 from jaxdist.optim.schedules import Schedule
 from jaxdist.training import weights
 from jaxdist.training.blueprint import Blueprint
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.config import DistributedConfig
-from jaxdist.training.engine import Compiler
 from jaxdist.training.objective import Objective
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.run import Run

@@ -7,9 +7,11 @@ from jaxdist.optim.diloco import DiLoCo
 from jaxdist.optim.on_update import every_step
 from jaxdist.optim.scheduled import Scheduled
 from jaxdist.optim.sync import Rule
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.config import DistributedConfig
-from jaxdist.training.engine import Compiler, Engine, EveryStep
+from jaxdist.training.engine import Engine, EveryStep
 from jaxdist.training.objective import Objective
+from jaxdist.training.overlap import overlap_pays
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.rounds import Rounds
 from jaxdist.training.sequential import ROOT_OF_DEPTH
@@ -53,6 +55,9 @@ class Blueprint:
         )
         step = Step(self.objective, sync, training.seed, training.ema_decay, config.apart)
         if not config.apart:
-            return EveryStep(step, compiler, self.like, config.shard_optimizer_state)
+            # A memory plan rests on XLA's analysis of one whole program.
+            overlap = not config.memory and overlap_pays(compiler.mesh, self.like[0])
+            shard = config.shard_optimizer_state
+            return EveryStep(step, compiler, self.like, shard=shard, overlap=overlap)
         diloco = config.local_steps or DiLoCo(every=1, gain=True)
         return Rounds(step, compiler, self.like, diloco, reduction, config.async_param_updates)

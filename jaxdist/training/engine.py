@@ -12,68 +12,14 @@ from jaxdist.collectives import per_device
 from jaxdist.collectives.all_reduce import all_reduce
 from jaxdist.collectives.axes import Axes
 from jaxdist.mesh import AXES
-from jaxdist.monitor.programs import Launches, Program
+from jaxdist.monitor.programs import Program
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.info import Info
+from jaxdist.training.overlap import Overlap
 from jaxdist.training.step import State, Step
 from jaxdist.trees import PyTree
-
-# XLA's switches for GPUs. Its CPU and TPU programs are deterministic as they are.
-_DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Compiler:
-    """Makes every program of a trainer. With `rehearsed`, a mesh's shape, they send nothing."""
-
-    mesh: Mesh
-    deterministic: bool
-    rehearsed: tuple[int, int] | None = None
-    launches: Launches = dataclasses.field(default_factory=Launches)
-
-    def program(
-        self,
-        function: Callable[..., Any],
-        out_specs: PyTree,
-        donate: tuple[int, ...] = (),
-        *,
-        is_step: bool = False,
-    ) -> Program:
-        """As `jit`, for a part of a step, which the monitor follows."""
-        options = self._options(out_specs, donate)
-        return Program(function, self.launches, is_step, self.rehearsed, **options)
-
-    def jit(
-        self, function: Callable[..., Any], out_specs: PyTree, donate: tuple[int, ...] = ()
-    ) -> Any:
-        """`function` compiled, with its results laid out as `out_specs`."""
-        return jax.jit(function, **self._options(out_specs, donate))
-
-    def mapped(
-        self,
-        function: Callable[..., Any],
-        in_specs: PyTree,
-        out_specs: PyTree,
-        donate: tuple[int, ...] = (),
-    ) -> Any:
-        """`function` compiled to run on each device."""
-        return self.jit(self.on_each_device(function, in_specs, out_specs), out_specs, donate)
-
-    def on_each_device(
-        self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree
-    ) -> Any:
-        """`shard_map` without variation checks, under which an ordinary `scan` or `cond` fails."""
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
-
-    def _options(self, out_specs: PyTree, donate: tuple[int, ...]) -> dict[str, Any]:
-        return {
-            "out_shardings": per_device.shardings(out_specs, self.mesh),
-            "donate_argnums": donate,
-            "compiler_options": _DETERMINISTIC if self.deterministic else None,
-        }
 
 
 class Engine(Protocol):
@@ -101,10 +47,16 @@ class Engine(Protocol):
 
 
 class EveryStep:
-    """One program per step."""
+    """One program per step. With `overlap`, its exchange is cut into several (see `Overlap`)."""
 
     def __init__(
-        self, step: Step, compiler: Compiler, like: tuple[PyTree, PyTree], shard: bool
+        self,
+        step: Step,
+        compiler: Compiler,
+        like: tuple[PyTree, PyTree],
+        *,
+        shard: bool,
+        overlap: bool,
     ) -> None:
         self._step, self._compiler = step, compiler
 
@@ -118,7 +70,12 @@ class EveryStep:
             optimizer = optimizer_specs(shapes.sync.optimizer, compiler.mesh)
             self.specs = self.specs._replace(sync=self.specs.sync._replace(optimizer=optimizer))
         self._init = compiler.jit(init, self.specs, donate=(0, 1))
-        self.program = compiler.program(self._run, (self.specs, P()), (0,), is_step=True)
+        self.program = self._compile(self._exchange)
+        inside = per_device.partition_specs(self._inside(shapes), AXES)
+        self._in_specs = inside, P(), P(AXES), P()
+        self._overlap = (
+            Overlap(self._exchange, self._in_specs, compiler, self._compile) if overlap else None
+        )
 
     def init(self, params: PyTree, model_state: PyTree) -> State:
         return self._init(params, model_state)
@@ -129,7 +86,10 @@ class EveryStep:
     def step(
         self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, number: int
     ) -> tuple[State, Info, list[jax.Array]]:
-        state, info = self.program(state, frozen, batch, knobs)
+        program, carried = self.program, []
+        if self._overlap:
+            program, carried = self._overlap.start(self._inside(state), frozen, batch, knobs)
+        state, info = program(state, frozen, batch, knobs, *carried)
         return state, info, []
 
     def flush(self, state: State) -> tuple[State, list[jax.Array]]:
@@ -138,12 +98,21 @@ class EveryStep:
     def working_bytes(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> int:
         return self.program.working_bytes(state, frozen, batch, knobs)
 
-    def _run(self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> tuple[State, Info]:
-        step = self._step
+    def _inside(self, state: State) -> State:
+        """A shared optimizer stays outside `shard_map`, where XLA splits it as it is sharded."""
+        if self._own_optimizer:
+            return state
+        return state._replace(sync=state.sync._replace(optimizer=None))
 
-        def exchange(state: State, frozen: PyTree, batch: Batch, knobs: Knobs) -> Any:
-            axes = Axes.of(AXES)
-            return *step.exchange(state, frozen, batch, knobs, axes), axes.meter.digits()
+    def _exchange(
+        self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, parts: int = 1
+    ) -> Any:
+        axes = dataclasses.replace(Axes.of(AXES), parts=parts)
+        return *self._step.exchange(state, frozen, batch, knobs, axes), axes.meter.digits()
+
+    def _compile(self, exchange: Callable[..., Any]) -> Program:
+        """The step around `exchange`, which also gets the program's further arguments."""
+        step, on_each = self._step, self._compiler.on_each_device
 
         def mean_loss(state: State, frozen: PyTree, batch: Batch) -> jax.Array:
             means, weight = step.objective.value(step.inputs(state, frozen), batch)
@@ -151,25 +120,22 @@ class EveryStep:
             loss, total = all_reduce((means.loss * share, share), AXES)
             return loss / total
 
-        # A shared optimizer stays outside shard_map, where XLA splits it as its state is sharded.
-        inside = (
-            state
-            if self._own_optimizer
-            else state._replace(sync=state.sync._replace(optimizer=None))
-        )
-        specs = per_device.partition_specs(inside, AXES)
-        on_each = self._compiler.on_each_device
-        exchanged, sync, sent = on_each(
-            exchange, (specs, P(), P(AXES), P()), (P(), specs.sync, P())
-        )(inside, frozen, batch, knobs)
-        if not self._own_optimizer:
-            sync = sync._replace(optimizer=state.sync.optimizer)
+        def run(
+            state: State, frozen: PyTree, batch: Batch, knobs: Knobs, *carried: Any
+        ) -> tuple[State, Info]:
+            inside, specs = self._inside(state), self._in_specs
+            mapped = on_each(exchange, (*specs, *[P()] * len(carried)), (P(), specs[0].sync, P()))
+            exchanged, sync, sent = mapped(inside, frozen, batch, knobs, *carried)
+            if not self._own_optimizer:
+                sync = sync._replace(optimizer=state.sync.optimizer)
 
-        def value_fn(params: PyTree) -> jax.Array:  # for line searches
-            loss = on_each(mean_loss, (specs, P(), P(AXES)), P())
-            return loss(inside._replace(params=params), frozen, batch)
+            def value_fn(params: PyTree) -> jax.Array:  # for line searches
+                loss = on_each(mean_loss, specs[:3], P())
+                return loss(inside._replace(params=params), frozen, batch)
 
-        return step.commit(state, exchanged, sync, knobs, sent, value_fn=value_fn)
+            return step.commit(state, exchanged, sync, knobs, sent, value_fn=value_fn)
+
+        return self._compiler.program(run, (self.specs, P()), (0,), is_step=True)
 
 
 def optimizer_specs(shapes: PyTree, mesh: Mesh) -> PyTree:

@@ -15,7 +15,7 @@ from jaxdist.cluster.job import this_job
 from jaxdist.collectives.all_reduce import all_reduce
 from jaxdist.mesh import AXES
 from jaxdist.training.batches import Batch
-from jaxdist.training.engine import Compiler
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.objective import Inputs, Objective
 from jaxdist.values import check_keys
 

@@ -16,7 +16,8 @@ from jaxdist.collectives import per_device
 from jaxdist.collectives.axes import Axes
 from jaxdist.compression.reduction import Reduction
 from jaxdist.mesh import AXES
-from jaxdist.training.engine import Compiler, optimizer_specs
+from jaxdist.training.compiler import Compiler
+from jaxdist.training.engine import optimizer_specs
 from jaxdist.training.info import Info, Reading
 from jaxdist.training.weights import check_params, separate
 from jaxdist.trees import PyTree, cast_like, named_leaves, path_name, shape_of, widen

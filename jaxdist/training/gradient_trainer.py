@@ -16,8 +16,8 @@ from jaxdist.cluster.startup import initialize
 from jaxdist.compression.plan import compression_plan
 from jaxdist.mesh import make_mesh
 from jaxdist.monitor.monitor import Monitor
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.config import DistributedConfig
-from jaxdist.training.engine import Compiler
 from jaxdist.training.gradient_programs import GradientPrograms, GradientState, Kept, Model
 from jaxdist.training.monitored import Monitored
 from jaxdist.training.run import uninterrupted

@@ -10,7 +10,8 @@ from jaxdist.monitor.stats import Profile
 from jaxdist.training.batches import Batch, Shares
 from jaxdist.training.blueprint import Blueprint
 from jaxdist.training.budgeting import Budgeting
-from jaxdist.training.engine import Compiler, Engine
+from jaxdist.training.compiler import Compiler
+from jaxdist.training.engine import Engine
 from jaxdist.training.feed import Loaded, Position
 from jaxdist.training.journal import StepResult
 from jaxdist.training.loader import Loader

@@ -13,6 +13,8 @@ from jax import lax
 from jax.extend import core
 from jax.typing import DTypeLike
 
+from jaxdist.training.jaxprs import evaluate, is_product
+
 DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
@@ -28,35 +30,22 @@ def autocast(function: Callable[[], Any], dtype: DTypeLike) -> Any:
 
 
 def _evaluate(jaxpr: Any, consts: Any, arguments: Any, dtype: DTypeLike) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
-
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, core.Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        primitive, inputs, params = (
-            equation.primitive,
-            list(map(read, equation.invars)),
-            equation.params,
-        )
-        if _is_product(equation):
+    def rounded(equation: Any, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        params = equation.params
+        if _is_rounded(equation):
             inputs = [lax.convert_element_type(x, dtype) for x in inputs]
             params = params | {"preferred_element_type": equation.outvars[0].aval.dtype}
         elif _has_product(equation):
             params = {name: _rewrite(value, dtype) for name, value in params.items()}
-        with equation.ctx.manager:
-            outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
-        values.update(
-            zip(equation.outvars, outputs if primitive.multiple_results else [outputs], strict=True)
-        )
-    return list(map(read, jaxpr.outvars))
+        return inputs, params
+
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
+    return evaluate(jaxpr.eqns, values, jaxpr.outvars, rounded)
 
 
-def _is_product(equation: Any) -> bool:
+def _is_rounded(equation: Any) -> bool:
     """A float32 product of matrices, unless it asked for the highest precision."""
-    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
-        return False
-    if any(v.aval.dtype != jnp.float32 for v in equation.outvars):
+    if not is_product(equation) or any(v.aval.dtype != jnp.float32 for v in equation.outvars):
         return False
     if equation.params["precision"] == (lax.Precision.HIGHEST, lax.Precision.HIGHEST):
         return False
@@ -71,7 +60,7 @@ def _has_product(equation: Any) -> bool:
     if equation.primitive.name == "pallas_call":  # a kernel chooses its own types
         return False
     inner = [e for jaxpr in core.jaxprs_in_params(equation.params) for e in jaxpr.eqns]
-    return any(_is_product(e) or _has_product(e) for e in inner)
+    return any(_is_rounded(e) or _has_product(e) for e in inner)
 
 
 def _rewrite(value: Any, dtype: DTypeLike) -> Any:

@@ -18,8 +18,9 @@ from jaxdist.mesh import AXES
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
 from jaxdist.training.blueprint import Blueprint
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.config import DistributedConfig
-from jaxdist.training.engine import Compiler, Engine
+from jaxdist.training.engine import Engine
 from jaxdist.training.objective import Inputs
 from jaxdist.training.weights import separate
 from jaxdist.trees import PyTree

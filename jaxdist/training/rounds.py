@@ -21,7 +21,7 @@ from jaxdist.optim.gain import gain, gain_limit
 from jaxdist.optim.outer import Arrival, Fragment, Point, Turn
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
-from jaxdist.training.engine import Compiler
+from jaxdist.training.compiler import Compiler
 from jaxdist.training.info import Info
 from jaxdist.training.step import State, Step
 from jaxdist.trees import PyTree

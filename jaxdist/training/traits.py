@@ -1,20 +1,17 @@
 """What a loss allows a tuner to change, found by tracing it."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 from jax import P
-from jax.extend.core import subjaxprs
 
 from jaxdist.mesh import AXES
 from jaxdist.training.batches import Batch
 from jaxdist.training.blueprint import Blueprint
+from jaxdist.training.jaxprs import communicates, nested
 from jaxdist.training.objective import Inputs
 from jaxdist.training.run import Run
 from jaxdist.training.sequential import ROOT_OF_DEPTH, recomputes, recomputing
-
-_COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
 
 
 class Traits(NamedTuple):
@@ -40,9 +37,8 @@ def traits_of(blueprint: Blueprint, run: Run, batch: Batch) -> Traits:
         value, mesh=run.mesh, in_specs=(P(), P(AXES)), out_specs=P(), check_vma=False
     )
     jaxpr = jax.make_jaxpr(mapped)(run.inputs(), batch).jaxpr
-    equations = list(_equations(jaxpr))
-    collective = any(equation.primitive.name.startswith(_COLLECTIVES) for equation in equations)
-    convolutions = [e for e in equations if e.primitive.name == "conv_general_dilated"]
+    collective = communicates(jaxpr.eqns)
+    convolutions = [e for e in nested(jaxpr.eqns) if e.primitive.name == "conv_general_dilated"]
     on_cpu = run.mesh.devices.flat[0].platform == "cpu"
     return Traits(
         collective,
@@ -50,12 +46,6 @@ def traits_of(blueprint: Blueprint, run: Run, batch: Batch) -> Traits:
         not collective and run.state.model_state is None,
         max(map(_patch_bytes, convolutions), default=0) * on_cpu,
     )
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
 
 
 def _patch_bytes(convolution: Any) -> int:

@@ -1,0 +1,144 @@
+"""Sends a step's first gradients while the backward pass goes on, between CPU hosts.
+
+On accelerators that is XLA's job. On CPUs a collective holds its program up, and only programs that
+different threads launched run side by side. So the exchange is cut into stages, and a second thread
+launches those that send. Neither thread waits for a device.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import P, lax
+from jax.sharding import Mesh
+
+from jaxdist.collectives.meter import collecting
+from jaxdist.collectives.wire import nbytes
+from jaxdist.monitor.programs import Program
+from jaxdist.training.compiler import Compiler
+from jaxdist.training.jaxprs import evaluate
+from jaxdist.training.stages import WORTH_CUTTING, Stage, cut
+from jaxdist.trees import PyTree, group_indices, split
+
+_BUCKETS = 10
+
+
+def overlap_pays(mesh: Mesh, params: PyTree) -> bool:
+    """Whether to try. XLA runs a process's programs in turn if they have several of its devices."""
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    apart = mesh.size > 1 and len(mesh.local_devices) == 1
+    return on_cpu and apart and nbytes(jax.tree.leaves(params)) >= WORTH_CUTTING
+
+
+class Overlap:
+    """An exchange in stages, for each shape of batch.
+
+    Args:
+        exchange: runs on each device, with arguments laid out as `in_specs`.
+        finish: makes the step's last program from a function that stands in for `exchange`.
+    """
+
+    def __init__(
+        self,
+        exchange: Callable[..., Any],
+        in_specs: PyTree,
+        compiler: Compiler,
+        finish: Callable[[Callable[..., Any]], Program],
+    ) -> None:
+        self._build = functools.partial(
+            _Staged, functools.partial(exchange, parts=_BUCKETS), in_specs, compiler, finish
+        )
+        self._staged: dict[Any, _Staged] = {}
+        self._sender = ThreadPoolExecutor(1, "jaxdist-send")
+
+    def start(self, *arguments: Any) -> tuple[Program, list[jax.Array]]:
+        """Launches all but the last program. Returns that, and what it takes after `arguments`."""
+        leaves, structure = jax.tree.flatten(arguments)
+        key = structure, *map(jax.typeof, leaves)
+        if (staged := self._staged.get(key)) is None:
+            staged = self._staged[key] = self._build(arguments)
+        values = dict(zip(staged.arguments, leaves, strict=True))
+        under_way: dict[Any, tuple[Future[Any], int]] = {}
+
+        def take(variable: Any) -> jax.Array:
+            if variable not in under_way:
+                return values[variable]
+            launch, position = under_way[variable]
+            return launch.result()[position]
+
+        for stage, program in zip(staged.early, staged.last.parts, strict=True):
+            inputs = list(map(take, stage.inputs))
+            if stage.sends:
+                launch = self._sender.submit(program, *inputs)
+                under_way |= {v: (launch, i) for i, v in enumerate(stage.outputs)}
+            else:
+                values.update(zip(stage.outputs, program(*inputs), strict=True))
+        return staged.last, list(map(take, staged.carried))
+
+
+class _Staged:
+    """What one stage hands to another differs between devices, but is declared replicated."""
+
+    def __init__(
+        self,
+        exchange: Callable[..., Any],
+        in_specs: PyTree,
+        compiler: Compiler,
+        finish: Callable[[Callable[..., Any]], Program],
+        arguments: PyTree,
+    ) -> None:
+        traces = []
+
+        def trace(*own: Any) -> None:
+            traces.append(jax.make_jaxpr(exchange, return_shape=True)(*own))
+
+        with collecting() as meters:
+            jax.eval_shape(compiler.on_each_device(trace, in_specs, None), *arguments)
+        traced, results = traces[0]
+        constants = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
+        self.arguments = traced.jaxpr.invars
+        leaf_specs = jax.tree.leaves(jax.tree.broadcast(in_specs, arguments))
+        specs = dict(zip(self.arguments, leaf_specs, strict=True))
+        *self.early, last = cut(traced.jaxpr)
+        self.carried = [variable for variable in last.inputs if variable not in specs]
+
+        def run(stage: Stage, variables: list[Any], *given: Any) -> list[Any]:
+            values = dict(zip(variables, jax.tree.leaves(given), strict=True))
+            return (_sum_joined if stage.sends else evaluate)(
+                stage.equations, constants | values, stage.outputs
+            )
+
+        def rest(*given: Any) -> Any:
+            for meter in meters:
+                meter.collect()
+            outputs = run(last, [*self.arguments, *self.carried], *given)
+            return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+        def part(stage: Stage) -> Program:
+            function = functools.partial(run, stage, stage.inputs)
+            own_specs = tuple(specs.get(variable, P()) for variable in stage.inputs)
+            return compiler.part(compiler.on_each_device(function, own_specs, P()), P())
+
+        self.last = finish(rest)
+        self.last.parts = list(map(part, self.early))
+
+
+def _sum_joined(sums: list[Any], values: dict[Any, Any], outputs: list[Any]) -> list[jax.Array]:
+    """As `evaluate`, with as few sums as can be.
+
+    While the processor is busy, each of Gloo's handshakes waits for a turn on it. Only a large sum
+    keeps enough in flight to hide that.
+    """
+    inputs = evaluate([], values, [equation.invars[0] for equation in sums])
+    totals = {}
+    for group in group_indices(sums, lambda e: (e.invars[0].aval.dtype, str(e.params))):
+        first, joined = sums[group[0]], jnp.concatenate([jnp.ravel(inputs[i]) for i in group])
+        total = lax.psum(
+            joined, first.params["axes"], axis_index_groups=first.params["axis_index_groups"]
+        )
+        for i, part in zip(group, split(total, [jnp.size(inputs[i]) for i in group]), strict=True):
+            totals[sums[i].outvars[0]] = part.reshape(jnp.shape(inputs[i]))
+    return [totals[variable] for variable in outputs]
