@@ -62,15 +62,6 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def split(x: jax.Array, sizes: list[int], axis: int = 0) -> list[jax.Array]:
-    """Cuts pieces of the given sizes from the start of `x`; what is left over is dropped."""
-    pieces, start = [], 0
-    for size in sizes:
-        pieces.append(jax.lax.slice_in_dim(x, start, start + size, axis=axis))
-        start += size
-    return pieces
-
-
 def pad_to_multiple(x: jax.Array, multiple: int, axis: int = 0) -> jax.Array:
     """Appends zeros along `axis` until its length divides by `multiple`."""
     widths = [(0, 0)] * x.ndim

@@ -1,12 +1,18 @@
-"""Keeps XLA from fusing where that costs time or changes what is sent."""
+"""Hides things from XLA, where its fusions would cost time or change what is sent."""
 
-from collections.abc import Callable
+import collections
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdist.trees import PyTree
+
+WIDEST_BRANCH = 128
+"""In arrays. XLA's time to partition a branch or a loop grows with the square of their number."""
 
 
 def computed_once(function: Callable[[], PyTree], names: tuple[str, ...]) -> PyTree:
@@ -30,3 +36,29 @@ def computed_once(function: Callable[[], PyTree], names: tuple[str, ...]) -> PyT
 
     # The barrier lasts long enough to hide that a single device's index is a constant.
     return lax.cond(lax.optimization_barrier(lax.axis_index(names)) >= 0, run, never)
+
+
+def split(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
+    """Cuts pieces of the given sizes from the start of `x`; what is left over is dropped.
+
+    XLA's CPU compiler takes 20 ms for a kernel, and nothing for one that is the same as another.
+    Equal pieces get equal kernels only if their offsets are not constants.
+    """
+    starts = list(itertools.accumulate(sizes, initial=0))
+    counts = collections.Counter(sizes)
+    worth_it = jax.default_backend() == "cpu" and starts[-1] < 2**31
+    repeated = [i for i, size in enumerate(sizes) if worth_it and counts[size] > 1]
+    hidden: dict[int, jax.Array] = {}
+    for first in range(0, len(repeated), WIDEST_BRANCH):
+        hidden |= _unknown({i: np.uint32(starts[i]) for i in repeated[first:][:WIDEST_BRANCH]})
+    return [
+        lax.dynamic_slice_in_dim(x, hidden[i], size, axis, allow_negative_indices=False)
+        if i in hidden
+        else lax.slice_in_dim(x, starts[i], starts[i + 1], axis=axis)
+        for i, size in enumerate(sizes)
+    ]
+
+
+def _unknown(constants: PyTree) -> PyTree:
+    zeros = jax.tree.map(np.zeros_like, constants)
+    return lax.cond(lax.optimization_barrier(True), lambda: constants, lambda: zeros)

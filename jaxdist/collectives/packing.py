@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxdist.trees import pad_to_multiple, split
+from jaxdist.collectives.fusion import split
+from jaxdist.trees import pad_to_multiple
 
 
 def pack(codes: jax.Array, bits: int) -> jax.Array:
     """Unsigned `codes` below `2**bits`, at exactly `bits` bits each."""
-    codes = codes.astype(jnp.uint32)
     words = []
     for width, offset in _fields(bits):
         field = codes if width == bits else (codes >> offset) & ((1 << width) - 1)
         slices = jnp.split(pad_to_multiple(field, 32 // width, -1), 32 // width, axis=-1)
-        shifted = [part << (width * i) for i, part in enumerate(slices)]
+        shifted = [part.astype(jnp.uint32) << (width * i) for i, part in enumerate(slices)]
         words.append(functools.reduce(jnp.bitwise_or, shifted))
     return jnp.concatenate(words, axis=-1)
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist.collectives.axes import Axes, AxisName
+from jaxdist.collectives.fusion import split
 from jaxdist.collectives.packing import from_words, to_words
 from jaxdist.collectives.replication import as_varying
 from jaxdist.collectives.strategy import Strategy
-from jaxdist.trees import split
 
 Leaves = list[jax.Array]
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdist.collectives.fusion import split
 from jaxdist.collectives.wire import Leaves
-from jaxdist.trees import group_indices, pad_to_multiple, split
+from jaxdist.trees import group_indices, pad_to_multiple
 
 _ALONE_SIZE = 1 << 16  # joining copies, which a large leaf does not repay
 

@@ -16,6 +16,8 @@ from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import KeepsRest
 from jaxdist.trees import PyTree, pad_to_multiple
 
+_DECODED_IN_PLACE = 1 << 15  # entries; for so few, repeated work costs less than more kernels do
+
 
 class Codec(KeepsRest):
     """Subclass this for a compressor of your own.
@@ -80,13 +82,11 @@ class _Coder:
         return payload
 
     def decode(self, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
-        return computed_once(lambda: self._decode(payload, sender, first), self.wire.axes.names)
+        return self._once(lambda: self._decode(payload, sender, first))
 
     def rest(self, rows: jax.Array, payload: PyTree, sender: Any, first: Any = 0) -> jax.Array:
         """What `payload` leaves out of `rows`."""
-        return computed_once(
-            lambda: rows - self._decode(payload, sender, first), self.wire.axes.names
-        )
+        return self._once(lambda: rows - self._decode(payload, sender, first))
 
     def decode_mean(self, payloads: PyTree, first: Any = 0) -> jax.Array:
         """The mean of what the devices' stacked payloads decode to, added in device order."""
@@ -96,10 +96,12 @@ class _Coder:
             return self._decode(jax.tree.map(lambda x: x[sender], payloads), sender, first) / size
 
         if size <= 2:
-            return computed_once(
-                lambda: part(0) + part(1) if size == 2 else part(0), self.wire.axes.names
-            )
+            return self._once(lambda: part(0) + part(1) if size == 2 else part(0))
         return lax.fori_loop(1, size, lambda i, total: total + part(i), as_varying(part(0), names))
+
+    def _once(self, decode: Callable[[], jax.Array]) -> jax.Array:
+        small = self.rows.size <= _DECODED_IN_PLACE
+        return decode() if small else computed_once(decode, self.wire.axes.names)
 
     def _decode(self, payload: PyTree, sender: Any, first: Any) -> jax.Array:
         keys = self._keys(sender, first, len(jax.tree.leaves(payload)[0]))

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist.collectives.fusion import computed_once
+from jaxdist.collectives.fusion import computed_once, split
 from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.batching import Batches
 from jaxdist.compression.compressor import KeepsRest, On, Shapes
 from jaxdist.compression.noise import hashed
-from jaxdist.trees import group_indices, split
+from jaxdist.trees import group_indices
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _FUSED_UP_TO_RANK = 4

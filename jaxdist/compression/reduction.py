@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist.collectives.axes import Axes
+from jaxdist.collectives.fusion import split
 from jaxdist.collectives.hierarchical import between_nodes
 from jaxdist.collectives.per_device import PerDevice
 from jaxdist.collectives.replication import as_replicated, as_varying
@@ -44,12 +45,9 @@ class Reduced(NamedTuple):
         if self.bad is None:
             return self.mean
         leaves, structure = jax.tree.flatten(self.mean)
-        return jax.tree.unflatten(
-            structure,
-            [
-                jnp.where(self.bad[i], jnp.nan, x) if is_float(x) else x
-                for i, x in enumerate(leaves)
-            ],
+        pairs = zip(split(self.bad, [1] * len(leaves)), leaves, strict=True)
+        return structure.unflatten(
+            jnp.where(bad.squeeze(), jnp.nan, x) if is_float(x) else x for bad, x in pairs
         )
 
 

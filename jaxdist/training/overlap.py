@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import Mesh
 
+from jaxdist.collectives.fusion import split
 from jaxdist.collectives.meter import collecting
 from jaxdist.collectives.wire import nbytes
 from jaxdist.monitor.programs import Program
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.jaxprs import evaluate
 from jaxdist.training.stages import WORTH_CUTTING, Stage, cut
-from jaxdist.trees import PyTree, group_indices, split
+from jaxdist.trees import PyTree, group_indices
 
 _BUCKETS = 10
 

@@ -19,7 +19,6 @@ WORTH_CUTTING = 2 << 20
 """Bytes. Fewer take less time on a gigabit link than the further programs do."""
 # A small first group starts the link early, and a small last one leaves little to decode.
 _GROUP_ENDS = (0.15, 0.7)
-# These cost nothing inside their consumer, so each stage repeats them and none hands them on.
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose")
 
 
@@ -85,6 +84,7 @@ def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -
     for wanted, _ in steps:
         owned.append(wanted & ~done)
         done |= wanted
+    repeated = _cheap_to_repeat(equations, makers)
     stages: list[Stage] = []
     asked: dict[Any, None] = {}  # what later stages read, in a fixed order
     for mine, (_, sends) in reversed(list(zip(owned, steps, strict=True))):
@@ -93,7 +93,7 @@ def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -
         included, inputs, pending = set(), {}, _variables(outputs)
         while pending:
             maker = makers.get(variable := pending.pop())
-            repeats = maker is not None and not sends and equations[maker].primitive.name in _VIEWS
+            repeats = maker in repeated and not sends
             if maker is None or not (mine >> maker & 1 or (repeats and variable not in asked)):
                 inputs[variable] = None
             elif maker not in included:
@@ -106,6 +106,15 @@ def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -
                 Stage(own, [v for v in inputs if v not in jaxpr.constvars], outputs, sends)
             )
     return stages[::-1]
+
+
+def _cheap_to_repeat(equations: list[Any], makers: dict[Any, int]) -> set[int]:
+    """Views, which cost nothing inside their consumer, and what follows from constants alone."""
+    constant: set[int] = set()
+    for i, equation in enumerate(equations):
+        if all(makers.get(v) in constant for v in _read(equation)) and not communicates([equation]):
+            constant.add(i)
+    return constant | {i for i, e in enumerate(equations) if e.primitive.name in _VIEWS}
 
 
 def _read(equation: Any) -> list[Any]:

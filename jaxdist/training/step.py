@@ -1,6 +1,7 @@
 """One training step as a pure transaction: it commits everywhere or nowhere."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from jax import lax
 
 from jaxdist.collectives.axes import Axes
+from jaxdist.collectives.fusion import WIDEST_BRANCH
 from jaxdist.mesh import AXES
 from jaxdist.optim.loss_scale import LossScale
 from jaxdist.optim.scheduled import Knobs
@@ -17,6 +19,8 @@ from jaxdist.training.batches import Batch
 from jaxdist.training.info import Info
 from jaxdist.training.objective import Inputs, Objective
 from jaxdist.trees import PyTree, apply_change, cast_like, select, widen
+
+_SMALL_LEAF = 1 << 15
 
 
 class State(NamedTuple):
@@ -111,7 +115,7 @@ class Step:
             return params, model_state, cast_like(after, optimizer), self.average(ema, params)
 
         carried = state.params, state.model_state, sync.optimizer, state.ema
-        params, model_state, optimizer, ema = lax.cond(counts, update, lambda *old: old, *carried)
+        params, model_state, optimizer, ema = _if(counts, update, carried)
         sync = sync._replace(optimizer=optimizer)
 
         scale = state.loss_scale
@@ -135,3 +139,11 @@ class Step:
             return None
         rate = 1 - self.ema_decay
         return jax.tree.map(lambda old, new: old + rate * (new - old), ema, params)
+
+
+def _if(condition: jax.Array, update: Callable[..., Any], old: tuple[Any, ...]) -> Any:
+    """A branch updates large leaves fastest. For many small ones, it takes too long to compile."""
+    sizes = [leaf.size for leaf in jax.tree.leaves(old[0])]
+    if len(sizes) > WIDEST_BRANCH and sum(sizes) < _SMALL_LEAF * len(sizes):
+        return select(condition, update(*old), old)
+    return lax.cond(condition, update, lambda *same: same, *old)
