@@ -197,7 +197,7 @@ def memory(folder: Path) -> None:
         )
         run, placed = trainer._run, trainer._loader.load(rows_of(batch)).batch
         use = (
-            run.engine.program.lower(run.state, None, placed, run._current_knobs())
+            run.engine.program.jitted.lower(run.state, None, placed, run.current_knobs())
             .compile()
             .memory_analysis()
         )

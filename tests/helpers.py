@@ -67,6 +67,19 @@ def loss(params, batch, key=None):
     return jnp.mean((predict(params, batch["x"]) - batch["y"]) ** 2)
 
 
+def deep(width):
+    random = np.random.default_rng(0)
+    shapes = [(12, width), *[(width, width)] * 5, (width, 9)]
+    return [(random.standard_normal(s) / s[0] ** 0.5).astype("f") for s in shapes]
+
+
+def deep_loss(params, batch, key=None):
+    x = batch["x"]
+    for layer in params:
+        x = jnp.tanh(x @ layer)
+    return jnp.mean((x - batch["y"]) ** 2)
+
+
 def examples(count, seed=0):
     x = np.random.default_rng(seed).standard_normal((count, 12)).astype("f")
     return {"x": x, "y": np.sin(x[:, :9] + x[:, 3:])}

@@ -11,7 +11,7 @@ import optax
 import jaxdist as jd
 from benchmarks.network import report, sent_bytes, sent_bytes_by_host, set_rate
 from jaxdist.cluster.job import this_job
-from tests.helpers import AXES, batches, examples, loss, mlp, rows, trainer_for
+from tests.helpers import AXES, batches, deep, deep_loss, examples, loss, mlp, rows, trainer_for
 
 
 def plain(tree):
@@ -28,6 +28,21 @@ def train(folder, config, epochs):
         validation=history[-1]["validation"]["loss"],
         mesh=trainer.mesh.devices.shape,
     )
+
+
+def overlap(folder):
+    """Evaluation, saves and measurements of the link come between steps that are cut."""
+
+    def fit(name, epochs):
+        settings = {"batch_size": 8, "shuffle": False, "bandwidth_monitor_interval": 3}
+        settings |= {"epochs": epochs, "eval_interval": 2, "output_dir": f"{folder}/{name}"}
+        trainer = trainer_for(deep_loss, optax.sgd(0.01), deep(512), devices=None, **settings)
+        losses = [row["loss"] for row in trainer.fit(examples(40), examples(8, 1))]
+        return trainer._run.engine._overlap._staged, losses
+
+    (staged, losses), _, (_, resumed) = fit("a", 2), fit("b", 1), fit("b", 2)
+    sends = sum(stage.sends for one in staged.values() for stage in one.early)
+    report(losses=losses, resumed=resumed, sends=sends)
 
 
 def shares():

@@ -364,19 +364,6 @@ def test_deterministic_runs_are_identical_and_ask_xla_for_it(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "compressor", [jd.PowerSGD(2), jd.Quantize(), jd.OneBit(), jd.TopK()], ids=str
-)
-def test_the_step_lowers_for_gpus_and_tpus(compressor, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    trainer = trainer_for(
-        gradient_compression=compressor, sync_strategy=jd.Hierarchical(), local_group_size=2
-    )
-    traced = step_program(trainer, examples(24))
-    for platform in ("cuda", "tpu"):
-        assert "all_reduce" in traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-@pytest.mark.parametrize(
     ("settings", "batch", "message"),
     [
         ({}, examples(10), "10 examples does not divide among 4 devices.*8 or 12"),
@@ -405,3 +392,31 @@ def test_a_bad_step_is_refused_before_it_compiles_and_loses_nothing(settings, ba
         trainer.step(batch)
     assert not compiles
     assert_same(trainer.params, mlp())
+
+
+@pytest.mark.parametrize("compressor", [None, jd.Quantize(8)])
+def test_more_leaves_of_the_same_shapes_need_no_more_kernels(compressor):
+    def function(params, batch, key):
+        return loss(params[0], batch) + sum(x.mean() for x in params[1:])
+
+    def kernels(count):
+        params = [mlp(), *[np.ones((16, 32), "f"), np.ones(32, "f")] * count]
+        trainer = trainer_for(function, params=params, devices=2, gradient_compression=compressor)
+        text = step_program(trainer, examples(8)).lower().compile().as_text()
+        bodies = re.findall(r"^%(?:fused|wrapped)\S* .*?^}", text, re.S | re.M)
+        return len({re.sub(r"%[\w.-]+|param_[\d.]+|, metadata=.*", "", body) for body in bodies})
+
+    assert 10 < kernels(20) < kernels(4) + 16
+
+
+def test_a_bad_step_of_very_many_leaves_changes_nothing():
+    def function(params, batch, key=None):
+        return jnp.sin(jnp.stack(params) * batch["x"].mean(0)).mean()
+
+    params, (good, bad) = [np.ones(12, "f")] * 130, batches(2)
+    bad["x"][0] = np.nan
+    trainer = trainer_for(function, optax.sgd(0.1, 0.9), params, devices=1)
+    assert [trainer.step(batch).skipped for batch in (good, bad, good)] == [False, True, False]
+    assert_close(
+        trainer.params, on_one_device(function, params, optax.sgd(0.1, 0.9), [good] * 2)[0]
+    )

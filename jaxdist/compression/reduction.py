@@ -46,9 +46,8 @@ class Reduced(NamedTuple):
             return self.mean
         leaves, structure = jax.tree.flatten(self.mean)
         pairs = zip(split(self.bad, [1] * len(leaves)), leaves, strict=True)
-        return structure.unflatten(
-            jnp.where(bad.squeeze(), jnp.nan, x) if is_float(x) else x for bad, x in pairs
-        )
+        marked = [jnp.where(bad.squeeze(), jnp.nan, x) if is_float(x) else x for bad, x in pairs]
+        return jax.tree.unflatten(structure, marked)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,10 +86,11 @@ class EveryStep:
     def step(
         self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, number: int
     ) -> tuple[State, Info, list[jax.Array]]:
-        program, carried = self.program, []
         if self._overlap:
-            program, carried = self._overlap.start(self._inside(state), frozen, batch, knobs)
-        state, info = program(state, frozen, batch, knobs, *carried)
+            last, carried = self._overlap.start(self._inside(state), frozen, batch, knobs)
+            state, info = last(state, frozen, batch, knobs, *carried)
+        else:
+            state, info = self.program(state, frozen, batch, knobs)
         return state, info, []
 
     def flush(self, state: State) -> tuple[State, list[jax.Array]]:

@@ -90,7 +90,8 @@ def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -
     for mine, (_, sends) in reversed(list(zip(owned, steps, strict=True))):
         outputs = [v for v in asked if v in makers and mine >> makers[v] & 1]
         outputs = outputs if stages else jaxpr.outvars
-        included, inputs, pending = set(), {}, _variables(outputs)
+        included, pending = set(), _variables(outputs)
+        inputs: dict[Any, None] = {}
         while pending:
             maker = makers.get(variable := pending.pop())
             repeats = maker in repeated and not sends

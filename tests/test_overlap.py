@@ -1,0 +1,172 @@
+"""A step that is cut into stages gives what one program would."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+
+import jaxdist as jd
+from benchmarks.network import results_in
+from jaxdist.collectives import wire
+from jaxdist.training import blueprint, stages
+from jaxdist.training.jaxprs import communicates, evaluate, is_product
+from tests.helpers import (
+    AXES,
+    assert_close,
+    assert_replicated,
+    assert_same,
+    batches,
+    counting_compiles,
+    deep,
+    deep_loss,
+    examples,
+    mesh_of,
+    on_one_device,
+    snapshot,
+    trainer_for,
+)
+from tests.processes import started
+
+
+@pytest.fixture
+def cut_trainer(monkeypatch):
+    """Makes a trainer that cuts even a small step on simulated devices."""
+    monkeypatch.setattr(stages, "WORTH_CUTTING", 1)
+    monkeypatch.setattr(wire, "_LEAST_BUCKET_BYTES", 1)
+
+    def make(function=deep_loss, optimizer=None, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr(blueprint, "overlap_pays", lambda *_: True)
+            return trainer_for(function, optimizer, deep(32), devices=2, **settings)
+
+    return make
+
+
+def early_stages(trainer):
+    return next(iter(trainer._run.engine._overlap._staged.values())).early
+
+
+def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(cut_trainer):
+    trainer, steps = cut_trainer(), [*batches(2), examples(7), examples(24, 9)]
+    losses = [trainer.step(batch).loss for batch in steps[:-1]]
+    with counting_compiles() as compiles:
+        losses.append(trainer.step(steps[-1]).loss)
+    expected = on_one_device(deep_loss, deep(32), optax.adam(1e-2), steps)
+    assert_close((trainer.params, losses), expected, atol=2e-5)
+    assert_replicated(trainer.state)
+    assert not compiles
+    first, sends, second, *_ = early_stages(trainer)
+    assert sends.sends and not first.sends and any(map(is_product, second.equations))
+
+
+def with_statistics(params, batch, key, model_state):
+    mean = lax.pmean(batch["x"].mean(0), AXES)
+    dropped = (batch["x"] - mean) * jax.random.bernoulli(key, 0.9, batch["x"].shape)
+    value = deep_loss(params, batch | {"x": dropped})
+    return jd.Output(value, weight=(batch["x"] > 0).sum(), model_state=mean)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_cut"),
+    [
+        ({"function": with_statistics, "model_state": np.zeros(12, "f")}, True),
+        ({"gradient_compression": jd.RandomK(0.5), "gradient_accumulation": 2}, True),
+        ({"gradient_compression": jd.Half(), "shard_optimizer_state": True}, True),
+        ({"sync_strategy": jd.Ring()}, False),
+        ({"gradient_compression": jd.PowerSGD(2)}, False),
+    ],
+    ids=["statistics", "update", "half", "ring", "powersgd"],
+)
+def test_it_agrees_with_one_program_and_skips_a_bad_step(cut_trainer, settings, is_cut):
+    settings = {"function": deep_loss, "optimizer": optax.sgd(0.1, 0.9)} | settings
+    cut, whole = cut_trainer(**settings), trainer_for(params=deep(32), devices=2, **settings)
+    for trainer in (cut, whole):
+        for batch in batches(3):
+            trainer.step(batch)
+    assert bool(early_stages(cut)) == is_cut
+    assert_close(cut.params, whole.params, atol=1e-4)
+    counted = [t.get_training_stats().wire_bytes for t in (cut, whole)]
+    assert counted[0] == pytest.approx(counted[1], rel=0.01)
+    assert cut.communication_patterns().gradient_sync_frequency > 0
+
+    before, bad = snapshot(cut), examples(24)
+    bad["y"][-1, 0] = np.nan
+    assert cut.step(bad).skipped
+    assert_same((cut.params, cut.state.sync), (before.params, before.sync))
+
+
+def test_the_monitor_counts_the_collectives_of_every_stage(cut_trainer):
+    trainer = cut_trainer()
+    for batch in batches(3):
+        trainer.step(batch)
+    patterns, sends = trainer.communication_patterns(), sum(s.sends for s in early_stages(trainer))
+    assert sends == 3
+    assert patterns.allreduce_frequency == pytest.approx(sends * patterns.gradient_sync_frequency)
+
+
+def test_a_callback_in_the_loss_runs_once_on_each_device(cut_trainer):
+    calls = []
+
+    def noisy(params, batch, key):
+        jax.debug.callback(lambda: calls.append(1))
+        return deep_loss(params, batch)
+
+    assert np.isfinite(cut_trainer(noisy).step(examples(24)).loss)
+    jax.effects_barrier()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_stages_of_any_program_give_its_results_and_never_communicate_at_once(
+    seed, monkeypatch
+):
+    monkeypatch.setattr(stages, "WORTH_CUTTING", 1)
+    random = np.random.default_rng(seed)
+    operations = [
+        lambda a, b: a @ b / 4,
+        lambda a, b: jnp.sin(a + b),
+        lambda a, b: a.T,
+        lambda a, b: a * np.arange(4.0, dtype="f") / 3,
+        lambda a, b: jnp.ones((4, 4)),
+        lambda a, b: lax.cond(a.sum() > 0, lambda: a, lambda: -b),
+    ]
+
+    def program(*values):
+        values = list(values)
+        for kind, *pair in random.integers(1000, size=(30, 3)):
+            values.append(operations[kind % 6](*(values[i % len(values)] for i in pair)))
+            if kind % 50 == 0:
+                values[-1] = lax.psum(values[-1], "node")
+        sums = [lax.psum(values[i], "node") for i in random.integers(len(values), size=6)]
+        return [*(jnp.cos(x) for x in sums), values[-1], values[0], 1.0]
+
+    def compare(*given):
+        traced = jax.make_jaxpr(program)(*given)
+        jaxpr = traced.jaxpr
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *given], strict=True))
+        handed, cut = dict(known), stages.cut(jaxpr)
+        for stage in cut:
+            own = {v: handed[v] for v in [*jaxpr.constvars, *stage.inputs]}
+            results = evaluate(stage.equations, own, stage.outputs)
+            if stage is not cut[-1]:
+                handed.update(zip(stage.outputs, results, strict=True))
+        assert all(stage.sends or not communicates(stage.equations) for stage in cut[1:])
+        return results, jax.extend.core.jaxpr_as_fun(traced)(*given)
+
+    mapped = jax.shard_map(
+        compare, mesh=mesh_of(2, 1), in_specs=P(), out_specs=P(), check_vma=False
+    )
+    assert_close(*jax.jit(mapped)(*random.standard_normal((2, 4, 4), np.float32)))
+
+
+def test_two_hosts_overlap_by_default_and_resume_exactly(tmp_path):
+    with started(2, "-m", "tests.jobs", "1", "overlap", tmp_path) as processes:
+        outputs = [process.communicate(timeout=240) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    (first,), (second,) = (results_in(output) for output, _ in outputs)
+    assert first == second and first["resumed"] == first["losses"] and first["sends"] == 3
+    data = examples(40)
+    steps = [jax.tree.map(lambda x, i=i: x[i : i + 8], data) for i in range(0, 40, 8)] * 2
+    assert_close(first["losses"], on_one_device(deep_loss, deep(512), optax.sgd(0.01), steps)[1])
