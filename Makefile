@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# A second environment, with the newest jax, for the benchmarks: make race NEWEST=.venv313
+ALSO = $(if $(NEWEST),--newest $(abspath $(NEWEST))/bin/python)
 DEBIAN_PACKAGES = iproute2 util-linux dataset-fashion-mnist fortunes openmpi-bin slurm-wlm munge chromium
 
 .PHONY: demo test test-slow lint bench bench-compressors bench-trainer bench-faults bench-monitor \
-	bench-tuners gpu race quality system-packages
+	bench-tuners bench-breadth gpu race quality system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/jaxdist demo
@@ -21,11 +23,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev system-packages
-	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.steps $(ALSO)
 
 bench-compressors: $(VENV)/.dev system-packages
 	$(BIN)/python -m benchmarks.steps --methods
 	taskset -c 0 $(BIN)/python -m benchmarks.codecs
+
+bench-breadth: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.breadth
 
 bench-trainer: $(VENV)/.test
 	taskset -c 0 $(BIN)/python -m benchmarks.trainer
@@ -37,7 +42,7 @@ gpu:
 	$(PYTHON) -m benchmarks.codecs
 
 race: $(VENV)/.dev system-packages
-	$(BIN)/python -m benchmarks.race
+	$(BIN)/python -m benchmarks.race $(ALSO)
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.saving

@@ -3,12 +3,15 @@
 A row is `MODEL INTERFACE METHOD DEVICES`, and runs in a fresh process, on simulated devices.
 """
 
+import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,14 +27,16 @@ from benchmarks.measuring import seconds
 from jaxdist.cluster.tuning import tune_cpu_process
 
 OPTIMIZER = optax.adamw(1e-5)
-INTERFACES = ("shard_map", "pmap", "value_and_grad", "gradients", "trainer")
+INTERFACES = ("shard_map", "pmap", "value_and_grad", "gradients", "trainer", "command")
+WAYS = ("jit exact", "trainer exact", "trainer Quantize()", "trainer slow_link()")
 ROWS = [
+    "convnet jit exact 2",
     *(f"convnet {via} Quantize() 2" for via in INTERFACES),
     *(f"convnet trainer {method} {n}" for method in ("exact", "slow_link()") for n in (2, 8, 64)),
     *(
-        f"{model} {way} 2"
-        for model in ("leaves1000", "embedding", "distilgpt2")
-        for way in ("jit exact", "trainer exact", "trainer Quantize()", "trainer slow_link()")
+        f"{m} {way} 2"
+        for m in ("leaves250", "leaves1000", "embedding", "distilgpt2")
+        for way in WAYS
     ),
 ]
 
@@ -58,7 +63,7 @@ def problem(name: str, devices: int) -> tuple[Callable[..., Any], Any, Any]:
     if name == "embedding":
         table = random.standard_normal((50_000, 1024), np.float32)
         return lambda w, x, key=None: jnp.sin(w[x]).mean(), table, tokens
-    from examples import gpt2
+    from examples import gpt2  # it downloads the weights
 
     config, params = gpt2.load("distilbert/distilgpt2")
     language = jd.make_loss(lambda params, x: gpt2.apply(config, params, x), "causal_lm")
@@ -122,35 +127,59 @@ def make_step(interface: str, method: str, loss: Any, params: Any, batch: Any) -
     return step
 
 
-def measure(model: str, interface: str, method: str, devices: str) -> str:
+def on_the_command_line(method: str, devices: str, folder: Path) -> str:
+    """`jaxdist train` and `jaxdist report`, from the start of Python. Only for the convnet."""
+    x, y = problem("convnet", int(devices))[2]
+    np.savez(folder / "data.npz", x=np.tile(x, (100, 1, 1)), y=np.tile(y, 100))
+    training = {"mode": "classification", "batch_size": len(x), "epochs": 1}
+    config = {
+        "model": {"name": "conv", "hidden": 256},
+        "data": {"train": "data.npz"},
+        "training": training | {"output_dir": str(folder / "run")},
+        "config": {"gradient_compression": COMPRESSORS[method].to_dict()},
+    }
+    (folder / "run.yaml").write_text(json.dumps(config))
+    run = lambda *words: subprocess.check_output([sys.executable, "-m", "jaxdist", *words])  # noqa: E731
+    whole = seconds(lambda: run("train", folder / "run.yaml", "--simulate", devices))
+    ends = [row["seconds"] for row in jd.read_history(folder / "run")]
+    step, report = (ends[90] - ends[10]) / 80, seconds(lambda: run("report", folder / "run"))
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3
+    return f"{whole - 100 * step:.1f} | {step * 1e3:.0f} | {peak:.0f} | report: {report:.1f}"
+
+
+def measure(model: str, interface: str, method: str, devices: str, folder: Path) -> str:
+    if interface == "command":
+        return on_the_command_line(method, devices, folder)
     tune_cpu_process()
     jd.simulate_devices(int(devices))
     loss, params, batch = problem(model, int(devices))
     start, files = time.perf_counter(), ""
-    with tempfile.TemporaryDirectory() as folder:
-        if interface == "trainer":
-            training = jd.TrainingParams(output_dir=folder)
-            trainer = jd.Trainer(loss, params, OPTIMIZER, CONFIGS[method], training)
-            step = lambda: jax.block_until_ready((trainer.step(batch).loss, trainer.state))  # noqa: E731
-        else:
-            step = make_step(interface, method, loss, params, batch)
-        count = 6 if method == "slow_link()" else 3
-        seconds(step, count)
-        first, later = time.perf_counter() - start, seconds(step, count)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        if interface == "trainer" and method == "exact":
-            files = f"{seconds(trainer.save):.1f}; {seconds(trainer.restore):.1f}"
+    if interface == "trainer":
+        training = jd.TrainingParams(output_dir=str(folder))
+        trainer = jd.Trainer(loss, params, OPTIMIZER, CONFIGS[method], training)
+        step = lambda: jax.block_until_ready((trainer.step(batch).loss, trainer.state))  # noqa: E731
+    else:
+        step = make_step(interface, method, loss, params, batch)
+    count = 6 if method == "slow_link()" or model == "convnet" else 2
+    seconds(step, count)
+    first = time.perf_counter() - start
+    later = statistics.median(seconds(step, count) for _ in range(3))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    if interface == "trainer" and method == "exact":
+        saves = [(step(), seconds(trainer.save))[1] for _ in range(2)]
+        files = f"{saves[0]:.1f}; {saves[1]:.1f}; {seconds(trainer.restore):.1f}"
     return f"{first - count * later:.1f} | {later * 1e3:.0f} | {peak:.0f} | {files}"
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        print(measure(*sys.argv[2:]))
+        with tempfile.TemporaryDirectory() as scratch:
+            print(measure(*sys.argv[2:], Path(scratch)))
         sys.exit()
     for code in ("import jax, optax", "import jaxdist", "import jaxdist; jaxdist.Trainer"):
         took = min(seconds(lambda: subprocess.run([sys.executable, "-c", code])) for _ in range(3))  # noqa: B023
         print(f"`{code}`: {took:.2f} s")
-    print("\n| Model | Interface | Method | Devices | Start, s | ms | Peak MB | Save; restore |")
+    print("\n| Model | Interface | Method | Devices | Start, s | ms | Peak MB | Saves; restore |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     for row in sys.argv[1:] or ROWS:
         command = [sys.executable, "-m", "benchmarks.breadth", "--one", *row.split()]

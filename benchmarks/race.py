@@ -19,7 +19,7 @@ from benchmarks.race_tasks import TASKS, write_data
 
 REFERENCE = "reference"  # exact training without a limit on the link, for its quality alone
 TORCH = ["alone", "exact", "fp16", *(f"powersgd {rank}" for rank in (4, 8, 12, 16))]
-TORCH += [f"average {period}" for period in (4, 8, 16)]
+TORCH += [f"average {period}" for period in (4, 8, 12, 16)]
 CONTENDERS = [*(f"torch {method}" for method in TORCH), "jax alone", "jax slow_link()"]
 
 
@@ -60,7 +60,9 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, default=Path(time.strftime("runs/race-%F-%H%M.jsonl"))
     )
+    parser.add_argument("--newest", help="a Python with the newest jax, to race as well")
     options = parser.parse_args()
+    options.contenders += [f"jax@{options.newest} slow_link()"] if options.newest else []
     options.results.parent.mkdir(parents=True, exist_ok=True)
     options.results.touch()
     runs = list(map(json.loads, options.results.read_text().splitlines()))

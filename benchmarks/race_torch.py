@@ -41,21 +41,15 @@ class ConvNet(nn.Module):
 def load(name: str, path: Path) -> nn.Module:
     """The model with flax's weights, whose layers are listed here in PyTorch's order."""
     if name == "language":
-        model, parts = (
-            Transformer(**race_tasks.TRANSFORMER),
-            "LayerNorm_0 qkv out LayerNorm_1 up down",
-        )
+        model = Transformer(**race_tasks.TRANSFORMER)
+        parts = ("LayerNorm_0", "qkv", "out", "LayerNorm_1", "up", "down")
         blocks = [
-            f"layer_{i}/{part}"
-            for i in range(race_tasks.TRANSFORMER["layers"])
-            for part in parts.split()
+            f"layer_{i}/{part}" for i in range(race_tasks.TRANSFORMER["layers"]) for part in parts
         ]
         layers = ["embed", "position", *blocks, "LayerNorm_0", "head"]
     elif name == "fashion":
-        model, layers = (
-            nn.Sequential(nn.Flatten(), make_model("mlp")),
-            [f"Dense_{i}" for i in range(4)],
-        )
+        model = nn.Sequential(nn.Flatten(), make_model("mlp"))
+        layers = [f"Dense_{i}" for i in range(4)]
     else:
         model = ConvNet(race_tasks.CHANNELS, race_tasks.HIDDEN)
         layers = ["Conv_0", "Conv_1", "MLP_0/Dense_0", "MLP_0/Dense_1"]

@@ -4,12 +4,14 @@ import argparse
 import collections
 import importlib.metadata
 import statistics
+import sys
 from typing import Any
 
 from benchmarks.network import run_hosts
 
-TORCH = ["alone", "exact", "fp16", "powersgd"]
-OURS = ["alone", *(f"{via}:{m}" for m in TORCH[1:] for via in ("trainer", "distributed"))]
+MATCHED = ["exact", "fp16", "powersgd"]
+TORCH = ["alone", "powersgd", *(f"{m} {mb}" for m in MATCHED[:2] for mb in (0.5, 2, 25))]
+OURS = ["alone", *(f"{via}:{m}" for m in MATCHED for via in ("trainer", "distributed"))]
 METHODS = [
     "exact",
     "Quantize()",
@@ -29,15 +31,14 @@ METHODS = [
 
 def measure(
     model: str, jobs: list[tuple[str, list[str]]], rate: str, rounds: int
-) -> dict[str, Any]:
+) -> dict[tuple[str, str], Any]:
     """Each contender's median over rounds. The jobs take turns, each as fresh processes."""
     results = collections.defaultdict(list)
-    for _ in range(rounds):
-        for host, contenders in jobs:
-            for result in run_hosts(
-                ["-m", f"benchmarks.{host}_host", model, *contenders], rate=rate
-            )[0]:
-                results[result.pop("name")].append(result)
+    for host, contenders in jobs * rounds:
+        framework, _, python = host.partition("@")
+        arguments = ["-m", f"benchmarks.{framework}_host", model, *contenders]
+        for result in run_hosts(arguments, rate=rate, python=python or sys.executable)[0]:
+            results[host, result.pop("name")].append(result)
     return {
         name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for name, runs in results.items()
@@ -50,8 +51,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["mlp", "transformer"])
     parser.add_argument("--rate", default="1gbit", help="as tc writes it")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--newest", help="a Python with the newest jax, to time as well")
     options = parser.parse_args()
     jobs = [("torch", TORCH), ("jax", OURS), ("jax", ["jit"])]
+    if options.newest:
+        jobs.append((f"jax@{options.newest}", ["alone", *(f"trainer:{m}" for m in MATCHED)]))
     if options.methods:
         jobs = [
             ("torch", ["alone", "fp16"]),
@@ -63,10 +67,10 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|")
     for model in ["mlp"] if options.methods else options.models:
         results = measure(model, jobs, options.rate, options.rounds)
-        for name, result in results.items():
-            alone = results["torch alone" if name.startswith("torch") else "alone"]
+        for (host, name), result in results.items():
+            alone = results[host, "alone"]["ms"]
             print(
-                f"| {model} | {name} | {result['ms']:.1f} | {result['ms'] - alone['ms']:.1f} | "
+                f"| {model} | {host} {name} | {result['ms']:.1f} | {result['ms'] - alone:.1f} | "
                 f"{result['bytes'] / 1e6:.2f} | {result['first']:.1f} |",
                 flush=True,
             )

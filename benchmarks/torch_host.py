@@ -54,12 +54,12 @@ def make_model(name: str) -> nn.Module:
 
 
 def with_method(model: nn.Module, method: str) -> nn.Module:
-    """`alone`, `exact`, `fp16`, or `powersgd` with a rank after it, by default 4."""
-    kind, _, rank = method.partition(" ")
+    """`alone`; `exact` or `fp16`, with megabytes a bucket after it; `powersgd`, with a rank."""
+    kind, _, number = method.partition(" ")
     if kind == "alone":
         return model
     # On Gloo, PowerSGD's hook needs one bucket; the others overlap best with small ones.
-    bucket = 1000 if kind == "powersgd" else 2
+    bucket = 1000 if kind == "powersgd" else float(number or 2)
     model = nn.parallel.DistributedDataParallel(
         model, bucket_cap_mb=bucket, gradient_as_bucket_view=True
     )
@@ -67,7 +67,7 @@ def with_method(model: nn.Module, method: str) -> nn.Module:
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if kind == "powersgd":
         state = powerSGD_hook.PowerSGDState(
-            None, matrix_approximation_rank=int(rank or 4), start_powerSGD_iter=2
+            None, matrix_approximation_rank=int(number or 4), start_powerSGD_iter=2
         )
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return model
@@ -99,5 +99,5 @@ def make_step(name: str, method: str) -> Callable[[], float]:
 
 if __name__ == "__main__":
     start()
-    workloads.time_in_turn({f"torch {m}": make_step(sys.argv[1], m) for m in sys.argv[2:]})
+    workloads.time_in_turn({m: make_step(sys.argv[1], m) for m in sys.argv[2:]})
     dist.destroy_process_group()

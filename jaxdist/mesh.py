@@ -1,19 +1,18 @@
 """Devices and processes, arranged as a `("node", "local")` mesh."""
 
-import numbers
-
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxdist.trees import divisors, group_indices
+from jaxdist.values import whole_number
 
 AXES = ("node", "local")
 
 
 def simulate_devices(count: int) -> None:
     """Makes JAX run on `count` CPU devices. Call it before JAX first touches a device."""
-    _check_count("simulate_devices(count)", count)
+    whole_number(f"simulate_devices(count={count!r})", count)
     try:
         jax.config.update("jax_num_cpu_devices", int(count))
     except RuntimeError:
@@ -43,7 +42,7 @@ def make_mesh(local_group_size: int | None = None, *, num_devices: int | None = 
                 "local_group_size that divides each, or fewer num_devices."
             )
         local_group_size = len(hosts[0])
-    _check_count("local_group_size", local_group_size)
+    whole_number(f"local_group_size={local_group_size!r}", local_group_size)
     if len(devices) % local_group_size:
         raise ValueError(
             f"local_group_size={local_group_size} does not divide the {len(devices)} devices: "
@@ -56,7 +55,7 @@ def _choose(count: int | None) -> list[jax.Device]:
     devices = sorted(jax.devices(), key=lambda d: (_host(d), d.process_index, d.id))
     if count is None:
         return devices
-    _check_count("num_devices", count)
+    whole_number(f"num_devices={count!r}", count)
     processes = group_indices(devices, lambda device: device.process_index)
     share, left_over = divmod(count, len(processes))
     most = min(map(len, processes))
@@ -74,8 +73,3 @@ def _host(device: jax.Device) -> int:
     if device.platform == "cpu":
         return device.process_index
     return getattr(device, "slice_index", 0)
-
-
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name}={value!r}: pass a whole number of at least 1.")

@@ -65,13 +65,7 @@ class Value:
 
     def _check_integer(self, name: str, low: int, high: int | None = None) -> None:
         value = getattr(self, name)
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not whole or value < low or (high is not None and value > high):
-            span = f"of at least {low}" if high is None else f"from {low} to {high}"
-            raise ValueError(
-                f"{type(self).__name__}({name}={value!r}): pass a whole number {span}."
-            )
-        self._set(name, int(value))
+        self._set(name, whole_number(f"{type(self).__name__}({name}={value!r})", value, low, high))
 
     def _check_fraction(self, name: str) -> None:
         value = getattr(self, name)
@@ -108,6 +102,15 @@ def _revive(name: str, value: Any) -> Any:
     if "type" in value:
         return Value.from_dict(value)
     return {key: _revive(name, item) for key, item in value.items()}
+
+
+def whole_number(given_as: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """`value` as an `int` from `low` to `high`. An error begins with `given_as`."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        span = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{given_as}: pass a whole number {span}.")
+    return int(value)
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import time
 import jax
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 
 import jaxdist as jd
 from benchmarks.network import report, sent_bytes, sent_bytes_by_host, set_rate
@@ -31,17 +32,20 @@ def train(folder, config, epochs):
 
 
 def overlap(folder):
-    """Evaluation, saves and measurements of the link come between steps that are cut."""
+    """Evaluation, saves, measurements and a hook's own collective come between the steps."""
+
+    def hook(trainer, result):
+        assert multihost_utils.process_allgather(result.step).tolist() == [result.step] * 2
 
     def fit(name, epochs):
         settings = {"batch_size": 8, "shuffle": False, "bandwidth_monitor_interval": 3}
         settings |= {"epochs": epochs, "eval_interval": 2, "output_dir": f"{folder}/{name}"}
         trainer = trainer_for(deep_loss, optax.sgd(0.01), deep(512), devices=None, **settings)
-        losses = [row["loss"] for row in trainer.fit(examples(40), examples(8, 1))]
-        return trainer._run.engine._overlap._staged, losses
+        losses = [row["loss"] for row in trainer.fit(examples(40), examples(8, 1), [hook])]
+        return trainer._run.engine._overlap._cut_steps, losses
 
-    (staged, losses), _, (_, resumed) = fit("a", 2), fit("b", 1), fit("b", 2)
-    sends = sum(stage.sends for one in staged.values() for stage in one.early)
+    (cut_step, losses), _, (_, resumed) = fit("a", 2), fit("b", 1), fit("b", 2)
+    sends = sum(part.sends for one in cut_step.values() for part in one.early)
     report(losses=losses, resumed=resumed, sends=sends)
 
 

@@ -150,6 +150,18 @@ def test_random_k_follows_the_seed_and_the_step():
         assert ((reduce(jd.RandomK(0.1), grads, **other)[0] != 0) != (first != 0)).any()
 
 
+@pytest.mark.parametrize("ratio", [0.25, 0.3])
+def test_random_k_draws_every_entry_equally_often(ratio):
+    codec, x = jd.RandomK(ratio), 1 + np.abs(normal(6, 10))
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    keys = jax.random.split(jax.random.key(0), 4000)
+    sent = np.asarray(
+        jax.vmap(lambda k: codec.decode(codec.encode(jnp.asarray(x), k), like, k))(keys)
+    )
+    assert ((sent == 0) | (sent == x)).all() and ((sent != 0).sum((1, 2)) == 60 * ratio).all()
+    assert np.abs((sent != 0).mean(0) - ratio).max() < 0.03
+
+
 @pytest.mark.parametrize("rank", [3, 8])
 def test_power_sgd_recovers_a_low_rank_mean_on_three_nodes(rank):
     left = normal(60, 3) * np.array([1, 0.1, 0.01], "f")

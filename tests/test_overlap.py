@@ -1,4 +1,4 @@
-"""A step that is cut into stages gives what one program would."""
+"""A step that is cut into parts gives what one program would."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import P, lax
 import jaxdist as jd
 from benchmarks.network import results_in
 from jaxdist.collectives import wire
-from jaxdist.training import blueprint, stages
+from jaxdist.training import blueprint, cutting
 from jaxdist.training.jaxprs import communicates, evaluate, is_product
 from tests.helpers import (
     AXES,
@@ -33,7 +33,7 @@ from tests.processes import started
 @pytest.fixture
 def cut_trainer(monkeypatch):
     """Makes a trainer that cuts even a small step on simulated devices."""
-    monkeypatch.setattr(stages, "WORTH_CUTTING", 1)
+    monkeypatch.setattr(cutting, "WORTH_CUTTING", 1)
     monkeypatch.setattr(wire, "_LEAST_BUCKET_BYTES", 1)
 
     def make(function=deep_loss, optimizer=None, **settings):
@@ -44,8 +44,8 @@ def cut_trainer(monkeypatch):
     return make
 
 
-def early_stages(trainer):
-    return next(iter(trainer._run.engine._overlap._staged.values())).early
+def early_parts(trainer):
+    return next(iter(trainer._run.engine._overlap._cut_steps.values())).early
 
 
 def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(cut_trainer):
@@ -57,7 +57,7 @@ def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(cu
     assert_close((trainer.params, losses), expected, atol=2e-5)
     assert_replicated(trainer.state)
     assert not compiles
-    first, sends, second, *_ = early_stages(trainer)
+    first, sends, second, *_ = early_parts(trainer)
     assert sends.sends and not first.sends and any(map(is_product, second.equations))
 
 
@@ -65,7 +65,8 @@ def with_statistics(params, batch, key, model_state):
     mean = lax.pmean(batch["x"].mean(0), AXES)
     dropped = (batch["x"] - mean) * jax.random.bernoulli(key, 0.9, batch["x"].shape)
     value = deep_loss(params, batch | {"x": dropped})
-    return jd.Output(value, weight=(batch["x"] > 0).sum(), model_state=mean)
+    metrics = lax.pmean({"a": batch["y"].mean(), "b": batch["y"].max()}, AXES)
+    return jd.Output(value, weight=(batch["x"] > 0).sum(), metrics=metrics, model_state=mean)
 
 
 @pytest.mark.parametrize(
@@ -85,8 +86,8 @@ def test_it_agrees_with_one_program_and_skips_a_bad_step(cut_trainer, settings, 
     for trainer in (cut, whole):
         for batch in batches(3):
             trainer.step(batch)
-    assert bool(early_stages(cut)) == is_cut
-    assert_close(cut.params, whole.params, atol=1e-4)
+    assert bool(early_parts(cut)) == is_cut
+    assert_close(*[(t.params, t.step(examples(24)).metrics) for t in (cut, whole)], atol=1e-4)
     counted = [t.get_training_stats().wire_bytes for t in (cut, whole)]
     assert counted[0] == pytest.approx(counted[1], rel=0.01)
     assert cut.communication_patterns().gradient_sync_frequency > 0
@@ -97,11 +98,11 @@ def test_it_agrees_with_one_program_and_skips_a_bad_step(cut_trainer, settings, 
     assert_same((cut.params, cut.state.sync), (before.params, before.sync))
 
 
-def test_the_monitor_counts_the_collectives_of_every_stage(cut_trainer):
+def test_the_monitor_counts_the_collectives_of_every_part(cut_trainer):
     trainer = cut_trainer()
     for batch in batches(3):
         trainer.step(batch)
-    patterns, sends = trainer.communication_patterns(), sum(s.sends for s in early_stages(trainer))
+    patterns, sends = trainer.communication_patterns(), sum(s.sends for s in early_parts(trainer))
     assert sends == 3
     assert patterns.allreduce_frequency == pytest.approx(sends * patterns.gradient_sync_frequency)
 
@@ -119,10 +120,8 @@ def test_a_callback_in_the_loss_runs_once_on_each_device(cut_trainer):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_stages_of_any_program_give_its_results_and_never_communicate_at_once(
-    seed, monkeypatch
-):
-    monkeypatch.setattr(stages, "WORTH_CUTTING", 1)
+def test_the_parts_of_any_program_give_its_results_and_never_communicate_at_once(seed, monkeypatch):
+    monkeypatch.setattr(cutting, "WORTH_CUTTING", 1)
     random = np.random.default_rng(seed)
     operations = [
         lambda a, b: a @ b / 4,
@@ -146,13 +145,13 @@ def test_the_stages_of_any_program_give_its_results_and_never_communicate_at_onc
         traced = jax.make_jaxpr(program)(*given)
         jaxpr = traced.jaxpr
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *given], strict=True))
-        handed, cut = dict(known), stages.cut(jaxpr)
-        for stage in cut:
-            own = {v: handed[v] for v in [*jaxpr.constvars, *stage.inputs]}
-            results = evaluate(stage.equations, own, stage.outputs)
-            if stage is not cut[-1]:
-                handed.update(zip(stage.outputs, results, strict=True))
-        assert all(stage.sends or not communicates(stage.equations) for stage in cut[1:])
+        handed, cut = dict(known), cutting.cut(jaxpr)
+        for part in cut:
+            own = {v: handed[v] for v in [*jaxpr.constvars, *part.inputs]}
+            results = evaluate(part.equations, own, part.outputs)
+            if part is not cut[-1]:
+                handed.update(zip(part.outputs, results, strict=True))
+        assert all(part.sends or not communicates(part.equations) for part in cut[1:])
         return results, jax.extend.core.jaxpr_as_fun(traced)(*given)
 
     mapped = jax.shard_map(

@@ -49,10 +49,8 @@ class RunFolder:
             return
         intact = self._history.exists() and self._history.stat().st_size == self._bytes_written
         if not intact or len(rows) < self._rows_written:
-            self._rows_written, self._last_row_at = (
-                len(rows),
-                len(before := history.encode(rows[:-1])),
-            )
+            before = history.encode(rows[:-1])
+            self._rows_written, self._last_row_at = len(rows), len(before)
             replace_file(self._history, before + history.encode(rows[-1:]))
         first = max(self._rows_written - 1, 0)
         with self._history.open("r+b") as file:

@@ -38,9 +38,7 @@ def _plain_errors() -> Iterator[None]:
         print(stop, file=sys.stderr)
         raise typer.Exit(PREEMPTED_STATUS) from None
     except (ValueError, OSError, ImportError) as error:
-        if (
-            jax.distributed.is_initialized()
-        ):  # the job's exception hook also ends its other processes
+        if jax.distributed.is_initialized():  # the job's hook then ends its other processes too
             raise
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -1,5 +1,6 @@
 """Follows JAX's compiler, whose time is neither waiting nor training."""
 
+import threading
 import time
 from typing import Any
 
@@ -15,6 +16,7 @@ class CompileClock:
         self.seconds = 0.0
         """The total so far."""
         self._depth, self._changed = 0, time.monotonic()
+        self._counting = threading.Lock()  # a thread that sends also compiles
         jax.monitoring.register_scalar_listener(self._begin)
         jax.monitoring.register_event_duration_secs_listener(self._end)
 
@@ -23,12 +25,14 @@ class CompileClock:
         return 0.0 if self._depth else time.monotonic() - self._changed
 
     def _begin(self, event: str, value: float, **details: Any) -> None:
-        self._depth += event.startswith(_EVENTS)
+        with self._counting:
+            self._depth += event.startswith(_EVENTS)
 
     def _end(self, event: str, duration_secs: float, **details: Any) -> None:
-        if event.startswith(_EVENTS) and self._depth:
-            self._depth, self._changed = self._depth - 1, time.monotonic()
-            self.seconds += 0 if self._depth else duration_secs
+        with self._counting:
+            if event.startswith(_EVENTS) and self._depth:
+                self._depth, self._changed = self._depth - 1, time.monotonic()
+                self.seconds += 0 if self._depth else duration_secs
 
 
 compile_clock = CompileClock()

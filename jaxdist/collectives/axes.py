@@ -67,7 +67,7 @@ class Axes:
     meter: Meter
     indexed: bool = False
     """Whether the groups are parts of one named axis."""
-    parts: int = 1
+    buckets: int = 1
     """About how many buckets a wire makes at least, so that some can leave before the rest."""
 
     @classmethod

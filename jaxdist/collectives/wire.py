@@ -108,7 +108,7 @@ class Wire:
         results = [jnp.broadcast_to(x, (rows, x.shape[-1])) if rows else x for x in flat]
         if self.size == 1:
             return results
-        for bucket in _buckets(flat, self.axes.parts):
+        for bucket in _buckets(flat, self.axes.buckets):
             joined = jnp.concatenate([flat[i] for i in bucket], axis=-1)
             received = collective(as_varying(joined, self.axes.names), self.axes)
             pieces = split(received, [flat[i].shape[-1] for i in bucket], received.ndim - 1)
@@ -123,8 +123,8 @@ def nbytes(leaves: Sequence[Any]) -> int:
     return sum(-(-x.size * width // 8) for x, width in zip(leaves, bits, strict=True))
 
 
-def _buckets(leaves: Leaves, parts: int) -> list[list[int]]:
-    most = min(max(nbytes(leaves) // parts, _LEAST_BUCKET_BYTES), _BUCKET_BYTES)
+def _buckets(leaves: Leaves, count: int) -> list[list[int]]:
+    most = min(max(nbytes(leaves) // count, _LEAST_BUCKET_BYTES), _BUCKET_BYTES)
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
     for position, leaf in enumerate(leaves):

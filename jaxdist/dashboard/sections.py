@@ -191,11 +191,8 @@ def _convergence(run: Record, stats: TrainingStats) -> Section:
 
 
 def _efficiency(run: Record, stats: TrainingStats) -> Section:
-    megabytes, ratio, loss = (
-        run.column("wire_bytes") / 1e6,
-        stats.compression_ratio,
-        run.column("loss"),
-    )
+    megabytes, loss = run.column("wire_bytes") / 1e6, run.column("loss")
+    ratio = stats.compression_ratio
     facts = {
         "Sent by a node": shown("{:,.1f} MB", _last(megabytes)),
         "Payload": shown("{:.2%} of exact", ratio),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist.optim.schedules import Schedule
+from jaxdist.optim.sync import is_optimizer, require_optimizer
 from jaxdist.settings import NonNegative, validate
 from jaxdist.trees import PyTree, widen
 
@@ -59,7 +60,7 @@ class Scheduled:
                 )
             return
         if not callable(self.optimizer):
-            raise ValueError(f"optimizer={self.optimizer!r}: pass one such as optax.adamw(1e-3).")
+            require_optimizer(self.optimizer)
         if rate is None:
             if "max_lr" not in self.schedule.options:
                 raise ValueError("The optimizer is a factory: pass learning_rate= as well.")
@@ -70,12 +71,12 @@ class Scheduled:
             raise ValueError(
                 f"learning_rate is a schedule, and so is lr_scheduler={name!r}: drop one."
             )
-        if not hasattr(self._at(self._base(0)), "update"):
+        if not is_optimizer(self._at(self._base(0))):
             raise ValueError("The optimizer factory must return an optax optimizer for a rate.")
 
     @property
     def _ready(self) -> bool:
-        return hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        return is_optimizer(self.optimizer)
 
     def _base(self, count: Any) -> Any:
         rate = 1.0 if self._ready else self.learning_rate

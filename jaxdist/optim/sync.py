@@ -13,6 +13,17 @@ from jaxdist.compression.reduction import Reduced, Reduction, ReductionState
 from jaxdist.trees import PyTree
 
 
+def is_optimizer(value: object) -> bool:
+    """Whether `value` is a ready optax optimizer."""
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def require_optimizer(value: object) -> None:
+    """Refuses anything else."""
+    if not is_optimizer(value):
+        raise ValueError(f"optimizer={value!r}: pass one such as optax.adamw(1e-3).")
+
+
 class Rule(NamedTuple):
     """An optimizer that can look at a gradient before it is known whether the step will count."""
 

@@ -16,7 +16,7 @@ from jaxdist.collectives.strategy import Strategy, resolve_strategy
 from jaxdist.compression.compressor import Compressor, check_compressor_argument
 from jaxdist.compression.reduction import Reduction, ReductionState
 from jaxdist.optim.on_update import every_step
-from jaxdist.optim.sync import Rule, SyncState
+from jaxdist.optim.sync import Rule, SyncState, require_optimizer
 from jaxdist.trees import PyTree, named_leaves
 
 
@@ -41,8 +41,7 @@ def distributed(
         error_correction: carry what compression left out into the next step.
         seed: for compressors that draw random numbers.
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(f"optimizer={optimizer!r}: pass one such as optax.adamw(1e-3).")
+    require_optimizer(optimizer)
     check_compressor_argument(compressor)
     names = axis_names(axis_name)
     inner = optax.with_extra_args_support(optimizer)

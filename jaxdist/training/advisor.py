@@ -24,7 +24,7 @@ from jaxdist.optim.diloco import DiLoCo
 from jaxdist.settings import Count, NonNegative, Positive, validate
 from jaxdist.training.assembly import Assembly
 from jaxdist.training.batches import rows_of
-from jaxdist.training.config import DistributedConfig
+from jaxdist.training.config import SLOW_LINK, DistributedConfig
 from jaxdist.training.loader import Loader
 from jaxdist.training.params import TrainingParams
 from jaxdist.training.rehearsal import Rehearsal
@@ -44,14 +44,7 @@ _RECIPES: dict[str, tuple[dict[str, Any], float | None]] = {
     "OneBit()": ({"gradient_compression": OneBit()}, 0.007),
     "TopK()": ({"gradient_compression": TopK()}, 0.001),
     "DiLoCo()": ({"local_steps": DiLoCo()}, 0.025),
-    "slow_link()": (
-        {
-            "gradient_compression": OneBit(),
-            "local_steps": DiLoCo(),
-            "sync_strategy": Hierarchical(),
-        },
-        0.024,
-    ),
+    "slow_link()": (SLOW_LINK, 0.024),
 }
 _BASELINES = ["exact", "Half()"]
 _REPEATS, _TIMING_SECONDS = (3, 40), 0.5  # short steps are timed more often, as they are noisier
@@ -90,10 +83,8 @@ def advise(
     for name, given in {"config": config, **(candidates or {})}.items():
         require_kind(name, given, DistributedConfig)
     require_kind("training", training, TrainingParams)
-    hosts, link_mbit_s = (
-        validate("hosts", hosts, Count | None),
-        validate("link_mbit_s", link_mbit_s, Positive | None),
-    )
+    hosts = validate("hosts", hosts, Count | None)
+    link_mbit_s = validate("link_mbit_s", link_mbit_s, Positive | None)
     latency = validate("latency_ms", latency_ms, NonNegative) / 1e3
     for name, given in (candidates or {}).items():
         refuse_unsound(given, training)
@@ -115,10 +106,8 @@ def advise(
     model = _link_model(link, link_mbit_s, latency, mesh.size)
 
     rehearsal = Rehearsal(parts.blueprint, mesh.local_devices, shape)
-    inputs, rows = (
-        rehearsal.local(parts.start(donate=False).inputs()),
-        rehearsal.local(placed, rows=True),
-    )
+    inputs = rehearsal.local(parts.start(donate=False).inputs())
+    rows = rehearsal.local(placed, rows=True)
     first, _ = rehearsal.gradient(inputs, rows, 1)
     repeats = min(max(round(_TIMING_SECONDS / _slowest(first)), _REPEATS[0]), _REPEATS[1])
     compute, grads = rehearsal.gradient(inputs, rows, repeats)

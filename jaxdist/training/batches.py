@@ -87,9 +87,8 @@ def take_rows(array: Any, positions: np.ndarray) -> Any:
         return array[positions]
     shape = len(positions), *array.shape[1:]
     nbytes = math.prod(shape) * array.itemsize
-    if nbytes < _WORTH_ALIGNING or not (
-        array.flags.c_contiguous and array.flags.aligned
-    ):  # else copied whole
+    in_place = array.flags.c_contiguous and array.flags.aligned  # or np.take copies all of it
+    if nbytes < _WORTH_ALIGNING or not in_place:
         return np.asarray(array[positions])
     room = np.empty(nbytes + _ALIGNMENT, np.uint8)
     out = room[-room.ctypes.data % _ALIGNMENT :][:nbytes].view(array.dtype).reshape(shape)

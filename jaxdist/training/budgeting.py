@@ -19,7 +19,7 @@ from jaxdist.training.blueprint import Blueprint
 from jaxdist.training.engine import Engine
 from jaxdist.training.rehearsal import bytes_on_a_device
 from jaxdist.training.run import Run
-from jaxdist.training.traits import traits_of
+from jaxdist.training.traits import Traits, traits_of
 from jaxdist.tuning.plan import Layout, Plan
 from jaxdist.tuning.planner import Footprint, Freedom, NoPlanError, choose_layout, use_of_the_rest
 
@@ -38,9 +38,15 @@ class Budgeting:
         """The shapes that a plan must fit, the usual batch's first."""
         self.batch_copies = 1
         """2 in `fit`, which loads the next batch before it launches a step."""
-        self._traits = functools.cache(lambda key: traits_of(blueprint, run, self._batches[key]))
+        self._traits: dict[str, Traits] = {}
         self._seen: set[Any] = set()
         self._read_at = run.monitor.clock()
+
+    def traits(self, batch: Batch) -> Traits:
+        """The loss's, on a batch of these shapes."""
+        if (key := str(batch)) not in self._traits:
+            self._traits[key] = traits_of(self._blueprint, self._run, batch)
+        return self._traits[key]
 
     def replan(self, plan: Plan, usual: Batch) -> tuple[Plan, Budget | None]:
         """The plan for the strategy's budget now. `usual` is a whole batch, evenly shared."""
@@ -51,10 +57,8 @@ class Budgeting:
     def make_room(self, plan: Plan, usual: Batch, batch: Batch) -> Plan:
         """`plan`, or a tighter one if `batch` has a new shape that would not fit it."""
         leaves, structure = jax.tree.flatten(batch)
-        if (
-            batch.counts is not None
-            or (key := (self.batch_copies, structure, *(x.shape for x in leaves))) in self._seen
-        ):
+        key = self.batch_copies, structure, *(x.shape for x in leaves)
+        if batch.counts is not None or key in self._seen:
             return plan
         assert plan.layout and plan.budget_mb and plan.planned_mb
         self._seen.add(key)
@@ -67,7 +71,7 @@ class Budgeting:
 
     def _plan_for(self, plan: Plan, budget: Budget) -> Plan:
         run, usual = self._run, next(iter(self._batches.values()))
-        traits = self._traits(str(usual))
+        traits = self.traits(usual)
         rows = jax.tree.leaves(usual.even)[0].shape[0] // run.mesh.size
         freedom = Freedom(
             rows if traits.splits_exactly else 1,
@@ -102,13 +106,11 @@ class Budgeting:
                 own = self._footprint(self._engine_for(plan.replace(layout=layout)), batch)
                 self._footprints[layout, key] = Footprint(*this_job().decide(lambda x: x[0], own))
             own, copies = self._footprints[layout, key], self.batch_copies
-            scratch = self._traits(key).scratch_bytes * self._run.mesh.shape["local"] / 1e6
+            scratch = self.traits(batch).scratch_bytes * self._run.mesh.shape["local"] / 1e6
             more = scratch / layout.micro_batches
             if self._blueprint.config.dynamic_batching:  # padding, and a sum of gradients
-                copies, more = (
-                    2 * copies,
-                    more + own.communication / 2 * (layout.micro_batches == 1),
-                )
+                copies *= 2
+                more += own.communication / 2 * (layout.micro_batches == 1)
             found.append(own._replace(batch=copies * own.batch, working=own.working + more))
         return max(found, key=lambda footprint: footprint.total)
 

@@ -18,6 +18,11 @@ from jaxdist.training.soundness import refuse_unsound
 from jaxdist.tuning.batching import DynamicBatching
 
 _UNSET_RATIO = 0.1  # told apart by identity from a ratio that a user gave
+SLOW_LINK: dict[str, Any] = {
+    "sync_strategy": Hierarchical(),
+    "gradient_compression": OneBit(),
+    "local_steps": DiLoCo(),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,12 +57,7 @@ class DistributedConfig(Settings):
     @classmethod
     def slow_link(cls, **changes: Any) -> Self:
         """The configuration that reaches exact training's quality soonest on a slow link."""
-        tuned: dict[str, Any] = {
-            "sync_strategy": Hierarchical(),
-            "gradient_compression": OneBit(),
-            "local_steps": DiLoCo(),
-        }
-        return cls(**tuned | changes)
+        return cls(**SLOW_LINK | changes)
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()

@@ -106,9 +106,9 @@ class EveryStep:
         return state._replace(sync=state.sync._replace(optimizer=None))
 
     def _exchange(
-        self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, parts: int = 1
+        self, state: State, frozen: PyTree, batch: Batch, knobs: Knobs, buckets: int = 1
     ) -> Any:
-        axes = dataclasses.replace(Axes.of(AXES), parts=parts)
+        axes = dataclasses.replace(Axes.of(AXES), buckets=buckets)
         return *self._step.exchange(state, frozen, batch, knobs, axes), axes.meter.digits()
 
     def _compile(self, exchange: Callable[..., Any]) -> Program:

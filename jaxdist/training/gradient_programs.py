@@ -176,10 +176,8 @@ class GradientPrograms:
     def _reduced(self, stacked: PyTree, weights: Any, state: Any) -> Any:
         def on_each(stacked: PyTree, weights: Any, state: Any) -> Any:
             grads = cast_like(jax.tree.map(lambda x: x[0], stacked), self.model.like)
-            axes, weight = (
-                Axes.of(AXES),
-                None if weights is None else weights[0].astype(jnp.float32),
-            )
+            axes = Axes.of(AXES)
+            weight = None if weights is None else weights[0].astype(jnp.float32)
             # The weighted mean of these is each device's share of the total weight.
             marks = () if weight is None else jax.nn.one_hot(axes.index, axes.size)
             reduced = self._reduction(grads, state, axes, weight=weight, riders=marks)

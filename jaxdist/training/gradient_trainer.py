@@ -16,6 +16,7 @@ from jaxdist.cluster.startup import initialize
 from jaxdist.compression.plan import compression_plan
 from jaxdist.mesh import make_mesh
 from jaxdist.monitor.monitor import Monitor
+from jaxdist.optim.sync import require_optimizer
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.config import DistributedConfig
 from jaxdist.training.gradient_programs import GradientPrograms, GradientState, Kept, Model
@@ -68,8 +69,7 @@ class GradientTrainer(Monitored):
         require_kind("config", config, DistributedConfig)
         if checkpoints is not None:
             require_kind("checkpoints", checkpoints, SmartCheckpointManager)
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise ValueError(f"optimizer={optimizer!r}: pass one such as optax.adamw(1e-3).")
+        require_optimizer(optimizer)
         refuse_unsound(config, gradients_only=True)
         initialize()
         self.config, self.optimizer, self.checkpoints = config, optimizer, checkpoints
@@ -172,10 +172,8 @@ class GradientTrainer(Monitored):
 
     @state.setter
     def state(self, state: Any) -> None:
-        adopted, chosen = (
-            self._registered.adopt(state, self._state),
-            json.loads(state.record["chosen"]),
-        )
+        adopted = self._registered.adopt(state, self._state)
+        chosen = json.loads(state.record["chosen"])
         if chosen != (self._chosen and list(self._chosen[1:])):
             if (chosen and chosen[1]) or (self._chosen and self._chosen.custom):
                 raise ValueError(

@@ -1,7 +1,6 @@
 """Functions that `fit` calls after each step. One with a `close(trainer)` gets that at the end."""
 
 import functools
-import numbers
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +10,14 @@ import jax
 from jaxdist.checkpoint.history import Row
 from jaxdist.settings import Count, LocalFolder, validate
 from jaxdist.training.journal import StepResult
+from jaxdist.values import whole_number
 
 Hook = Callable[[Any, StepResult], object]
 
 
 def every(steps: int, function: Hook) -> Hook:
     """A hook that calls `function(trainer, result)` at every `steps`-th step, on every process."""
-    if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 1:
-        raise ValueError(f"jd.every(steps={steps!r}): pass a whole number of at least 1.")
+    whole_number(f"jd.every(steps={steps!r})", steps)
     if not callable(function):
         raise ValueError(f"jd.every(function={function!r}): pass a function of (trainer, result).")
     return lambda trainer, result: None if result.step % steps else function(trainer, result)
@@ -44,9 +43,8 @@ class OnRow:
     def _hand_over(self, rows: Sequence[Row], held_back: int) -> None:
         if self._done is None or jax.process_index() or not rows:
             return
-        for row in rows[
-            max(len(rows) - (rows[-1]["step"] - self._done), 0) : len(rows) - held_back
-        ]:
+        first = max(len(rows) - (rows[-1]["step"] - self._done), 0)
+        for row in rows[first : len(rows) - held_back]:
             if row["step"] > self._done:
                 self._function(row)
                 self._done = row["step"]

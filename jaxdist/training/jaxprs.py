@@ -5,7 +5,10 @@ from typing import Any
 
 from jax.extend import core, source_info_util
 
-_COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
+_COLLECTIVES = (
+    *("psum", "pmax", "pmin", "ppermute", "pbroadcast", "psend", "precv"),
+    *("all_gather", "all_to_all", "ragged_all_to_all", "reduce_scatter"),
+)
 
 
 def nested(equations: Iterable[Any]) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Sends a step's first gradients while the backward pass goes on, between CPU hosts.
 
 On accelerators that is XLA's job. On CPUs a collective holds its program up, and only programs that
-different threads launched run side by side. So the exchange is cut into stages, and a second thread
+different threads launched run side by side. So the exchange is cut into parts, and a second thread
 launches those that send. Neither thread waits for a device.
 """
 
@@ -17,25 +17,24 @@ from jax.sharding import Mesh
 
 from jaxdist.collectives.fusion import split
 from jaxdist.collectives.meter import collecting
-from jaxdist.collectives.wire import nbytes
 from jaxdist.monitor.programs import Program
 from jaxdist.training.compiler import Compiler
+from jaxdist.training.cutting import WORTH_CUTTING, Part, cut
 from jaxdist.training.jaxprs import evaluate
-from jaxdist.training.stages import WORTH_CUTTING, Stage, cut
 from jaxdist.trees import PyTree, group_indices
 
 _BUCKETS = 10
 
 
-def overlap_pays(mesh: Mesh, params: PyTree) -> bool:
+def overlap_pays(mesh: Mesh, payload_bytes: int) -> bool:
     """Whether to try. XLA runs a process's programs in turn if they have several of its devices."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     apart = mesh.size > 1 and len(mesh.local_devices) == 1
-    return on_cpu and apart and nbytes(jax.tree.leaves(params)) >= WORTH_CUTTING
+    return on_cpu and apart and payload_bytes >= WORTH_CUTTING
 
 
 class Overlap:
-    """An exchange in stages, for each shape of batch.
+    """An exchange in parts, for each shape of batch.
 
     Args:
         exchange: runs on each device, with arguments laid out as `in_specs`.
@@ -50,18 +49,18 @@ class Overlap:
         finish: Callable[[Callable[..., Any]], Program],
     ) -> None:
         self._build = functools.partial(
-            _Staged, functools.partial(exchange, parts=_BUCKETS), in_specs, compiler, finish
+            _CutStep, functools.partial(exchange, buckets=_BUCKETS), in_specs, compiler, finish
         )
-        self._staged: dict[Any, _Staged] = {}
+        self._cut_steps: dict[Any, _CutStep] = {}
         self._sender = ThreadPoolExecutor(1, "jaxdist-send")
 
     def start(self, *arguments: Any) -> tuple[Program, list[jax.Array]]:
         """Launches all but the last program. Returns that, and what it takes after `arguments`."""
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, *map(jax.typeof, leaves)
-        if (staged := self._staged.get(key)) is None:
-            staged = self._staged[key] = self._build(arguments)
-        values = dict(zip(staged.arguments, leaves, strict=True))
+        if (cut_step := self._cut_steps.get(key)) is None:
+            cut_step = self._cut_steps[key] = self._build(arguments)
+        values = dict(zip(cut_step.arguments, leaves, strict=True))
         under_way: dict[Any, tuple[Future[Any], int]] = {}
 
         def take(variable: Any) -> jax.Array:
@@ -70,18 +69,18 @@ class Overlap:
             launch, position = under_way[variable]
             return launch.result()[position]
 
-        for stage, program in zip(staged.early, staged.last.parts, strict=True):
-            inputs = list(map(take, stage.inputs))
-            if stage.sends:
+        for part, program in zip(cut_step.early, cut_step.last.parts, strict=True):
+            inputs = list(map(take, part.inputs))
+            if part.sends:
                 launch = self._sender.submit(program, *inputs)
-                under_way |= {v: (launch, i) for i, v in enumerate(stage.outputs)}
+                under_way |= {v: (launch, i) for i, v in enumerate(part.outputs)}
             else:
-                values.update(zip(stage.outputs, program(*inputs), strict=True))
-        return staged.last, list(map(take, staged.carried))
+                values.update(zip(part.outputs, program(*inputs), strict=True))
+        return cut_step.last, list(map(take, cut_step.carried))
 
 
-class _Staged:
-    """What one stage hands to another differs between devices, but is declared replicated."""
+class _CutStep:
+    """What one part hands to another differs between devices, but is declared replicated."""
 
     def __init__(
         self,
@@ -106,10 +105,10 @@ class _Staged:
         *self.early, last = cut(traced.jaxpr)
         self.carried = [variable for variable in last.inputs if variable not in specs]
 
-        def run(stage: Stage, variables: list[Any], *given: Any) -> list[Any]:
+        def run(part: Part, variables: list[Any], *given: Any) -> list[Any]:
             values = dict(zip(variables, jax.tree.leaves(given), strict=True))
-            return (_sum_joined if stage.sends else evaluate)(
-                stage.equations, constants | values, stage.outputs
+            return (_sum_joined if part.sends else evaluate)(
+                part.equations, constants | values, part.outputs
             )
 
         def rest(*given: Any) -> Any:
@@ -118,13 +117,13 @@ class _Staged:
             outputs = run(last, [*self.arguments, *self.carried], *given)
             return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
-        def part(stage: Stage) -> Program:
-            function = functools.partial(run, stage, stage.inputs)
-            own_specs = tuple(specs.get(variable, P()) for variable in stage.inputs)
+        def program(part: Part) -> Program:
+            function = functools.partial(run, part, part.inputs)
+            own_specs = tuple(specs.get(variable, P()) for variable in part.inputs)
             return compiler.part(compiler.on_each_device(function, own_specs, P()), P())
 
         self.last = finish(rest)
-        self.last.parts = list(map(part, self.early))
+        self.last.parts = list(map(program, self.early))
 
 
 def _sum_joined(sums: list[Any], values: dict[Any, Any], outputs: list[Any]) -> list[jax.Array]:
@@ -140,6 +139,6 @@ def _sum_joined(sums: list[Any], values: dict[Any, Any], outputs: list[Any]) -> 
         total = lax.psum(
             joined, first.params["axes"], axis_index_groups=first.params["axis_index_groups"]
         )
-        for i, part in zip(group, split(total, [jnp.size(inputs[i]) for i in group]), strict=True):
-            totals[sums[i].outvars[0]] = part.reshape(jnp.shape(inputs[i]))
+        for i, piece in zip(group, split(total, [jnp.size(inputs[i]) for i in group]), strict=True):
+            totals[sums[i].outvars[0]] = piece.reshape(jnp.shape(inputs[i]))
     return [totals[variable] for variable in outputs]

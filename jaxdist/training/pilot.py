@@ -17,7 +17,6 @@ from jaxdist.training.journal import StepResult
 from jaxdist.training.loader import Loader
 from jaxdist.training.rehearsal import Rehearsal
 from jaxdist.training.run import Run
-from jaxdist.training.traits import traits_of
 from jaxdist.training.tuner import Tuner
 from jaxdist.tuning.batching import DynamicBatching, micro_batch_size
 from jaxdist.tuning.plan import Plan
@@ -33,8 +32,7 @@ class Pilot:
     def __init__(self, run: Run, blueprint: Blueprint, compiler: Compiler, loader: Loader) -> None:
         self._run, self._blueprint, self._compiler, self._loader = run, blueprint, compiler, loader
         self._config, self._monitor = blueprint.config, run.monitor
-        self._applied = run.progress.plan
-        self._engines = {(self._applied.strategy, self._applied.layout): run.engine}
+        self._engines = {(run.progress.plan.strategy, run.progress.plan.layout): run.engine}
         self._tuner = Tuner(self._config, run.monitor)
         self._budgeting = Budgeting(run, blueprint, self._engine_for)
         self._usual: Batch | None = None
@@ -80,8 +78,8 @@ class Pilot:
     def apply(self, plan: Plan) -> None:
         """Makes the coming steps follow `plan`."""
         run, engine = self._run, self._engine_for(plan)
-        if plan != self._applied:
-            self._applied = run.progress.plan = plan
+        if plan != run.progress.plan:
+            run.progress.plan = plan
             run.changes += 1
         run.journal.steps_ahead = plan.steps_ahead
         if plan.budget_mb:  # a measurement holds two arrays, where the step has its gradient
@@ -130,7 +128,7 @@ class Pilot:
             raise
 
     def _why_not_uneven(self, usual: Batch) -> str | None:
-        if traits_of(self._blueprint, self._run, usual).has_collective:
+        if self._budgeting.traits(usual).has_collective:
             return "a loss that contains a collective: devices would call it unequally often"
         if not self._loader.same_data:
             return "per_process_batches: examples cannot move between processes"
@@ -138,15 +136,14 @@ class Pilot:
 
     def _replan_memory(self, plan: Plan) -> Plan:
         assert self._usual
-        (plan, budget), width = (
-            self._budgeting.replan(plan, self._usual),
-            self._run.mesh.shape["local"],
-        )
+        plan, budget = self._budgeting.replan(plan, self._usual)
         if not (budget and budget.node_costs) or self._config.dynamic_batching:
             return plan
-        if self._run.state.model_state is not None or self._why_not_uneven(self._usual):
+        if not self._budgeting.traits(self._usual).splits_exactly or self._why_not_uneven(
+            self._usual
+        ):
             return plan
-        costs = [cost for cost in budget.node_costs for _ in range(width)]
+        costs = [cost for cost in budget.node_costs for _ in range(self._run.mesh.shape["local"])]
         sizes = tuple(self._rule.spread(_rows(self._usual), costs, self._unit(plan)))
         if sizes != self._sizes(plan):
             logger.info("Batch sizes are %s: %s.", list(sizes), budget.reason)

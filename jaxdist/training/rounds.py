@@ -4,7 +4,6 @@ A delayed update is a round of one step whose transfer overlaps the next step.
 """
 
 import functools
-import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -23,10 +22,9 @@ from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.info import Info
+from jaxdist.training.jaxprs import communicates
 from jaxdist.training.step import State, Step
 from jaxdist.trees import PyTree
-
-_COLLECTIVE = re.compile(r"stablehlo\.(all_|collective_|reduce_scatter)")
 
 
 class RoundState(NamedTuple):
@@ -160,8 +158,8 @@ class Rounds:
         """
         if self.sends_from_thread is None:
             on_cpu = self._compiler.mesh.devices.flat[0].platform == "cpu"
-            self.sends_from_thread = on_cpu and not _COLLECTIVE.search(
-                self._local_step(False).jitted.lower(*arguments, {}).as_text()
+            self.sends_from_thread = on_cpu and not communicates(
+                self._local_step(False).jitted.trace(*arguments, {}).jaxpr.eqns
             )
         return self.sends_from_thread
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import P
-from jax.sharding import NamedSharding
 
 from jaxdist.cluster.job import this_job
 from jaxdist.monitor.monitor import Monitor
@@ -21,6 +19,7 @@ from jaxdist.training.journal import Journal, NonFiniteError, StepResult
 from jaxdist.training.objective import Inputs
 from jaxdist.training.progress import Progress
 from jaxdist.training.step import State
+from jaxdist.training.weights import to_devices
 from jaxdist.trees import PyTree, named_leaves
 
 
@@ -38,12 +37,8 @@ class Run:
     ) -> None:
         self._watchdog, self._timeout = this_job().watchdog, timeout_ms / 1e3
         self._watchdog.timeout = self._timeout
-        self.engine, self.monitor, self.mesh, self.schedule = (
-            engine,
-            monitor,
-            monitor.mesh,
-            schedule,
-        )
+        self.engine, self.schedule = engine, schedule
+        self.monitor, self.mesh = monitor, monitor.mesh
         self.state, self.frozen = state, frozen
         self.progress = Progress()
         self.changes = 0
@@ -113,18 +108,8 @@ class Run:
                     f"lr_scheduler={self.schedule.name!r} spans the whole run, whose length is not "
                     "known: set max_steps."
                 )
-            everywhere = NamedSharding(self.mesh, P())
-            self._knobs = (
-                values,
-                Knobs(
-                    *(
-                        jax.make_array_from_callback(
-                            (), everywhere, np.array(x or 0, np.float32).__getitem__
-                        )
-                        for x in values
-                    )
-                ),
-            )
+            knobs = Knobs(*(np.float32(x or 0) for x in values))
+            self._knobs = values, to_devices(knobs, self.mesh)[0]
         return self._knobs[1]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import subjaxprs
 
+from jaxdist.training.jaxprs import nested
 from jaxdist.trees import PyTree, named_leaves
 
 # Part of jit's cache key, so that a jitted model is traced again under another setting.
@@ -90,6 +90,4 @@ def _cut(tree: PyTree, start: int, number: int, size: int) -> PyTree:
 
 def recomputes(jaxpr: Any) -> bool:
     """Whether a traced program has a recomputed `sequential` in it."""
-    return any(_SCOPE in str(equation.source_info.name_stack) for equation in jaxpr.eqns) or any(
-        map(recomputes, subjaxprs(jaxpr))
-    )
+    return any(_SCOPE in str(e.source_info.name_stack) for e in nested(jaxpr.eqns))

@@ -25,10 +25,8 @@ def refuse_unsound(
     """
     compressor, strategy = config.compressor, config.sync_strategy
     depth = (strategy.depth or config.pipeline_depth) if isinstance(strategy, Pipelined) else 2
-    sharded, own_optimizer = (
-        config.shard_optimizer_state,
-        "each replica needs its own whole optimizer",
-    )
+    sharded = config.shard_optimizer_state
+    own_optimizer = "each replica needs its own whole optimizer"
     rules: list[tuple[Any, str, str, str]] = [
         (
             config.ratio_is_set and config.gradient_compression is not True,

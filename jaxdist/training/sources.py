@@ -166,9 +166,8 @@ def source_of(
         batched = batch_size is None or _is_batched(data)
         if isinstance(data, grain.IterDataset):
             data = data if batched else data.batch(batch_size)
-            return (
-                Replayed(data, seed) if own_share else Grain(data)
-            )  # one state cannot hold theirs
+            # One saved state cannot hold the positions of several processes.
+            return Replayed(data, seed) if own_share else Grain(data)
         if batched:
             return Positioned(
                 lambda start: map(data.__getitem__, range(start, len(data))), len(data)

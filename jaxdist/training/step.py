@@ -60,11 +60,8 @@ class Step:
     def inputs(self, state: State, frozen: PyTree) -> Inputs:
         """The loss's inputs on this device, with a key of its own for this step."""
         key = jax.random.key(self.seed)
-        for number in (
-            1,
-            state.step,
-            jax.lax.axis_index(AXES),
-        ):  # 1 sets it apart from compressors'
+        # The 1 sets it apart from the compressors' keys.
+        for number in (1, state.step, lax.axis_index(AXES)):
             key = jax.random.fold_in(key, number)
         return Inputs(state.params, state.model_state, frozen, key)
 
@@ -95,9 +92,8 @@ class Step:
         exchanged = self.sync.observe(exchanged, sync, extra)
         observed = exchanged.observed
         leaves = observed.bad != 0
-        if (
-            reduced.bad is not None
-        ):  # one bad gradient makes every clipped update bad, so it comes first
+        # One bad gradient makes every clipped update bad, so it comes first.
+        if reduced.bad is not None:
             leaves = jnp.where(leaves.any(), leaves, reduced.bad)
         checked = [*jax.tree.leaves(means.state_change), means.loss, observed.grad_norm]
         bad = jnp.concatenate([leaves, jnp.stack([~jnp.isfinite(x).all() for x in checked])])

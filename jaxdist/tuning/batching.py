@@ -62,10 +62,8 @@ class DynamicBatching(Settings):
 
     def spread(self, total: int, costs: Sequence[float], unit: int) -> list[int]:
         """`total` examples in whole units, so that the largest `cost x size` is least."""
-        least, most = (
-            -(-self.min_batch_size // unit) * unit,
-            self.capacity(-(-total // len(costs)), unit),
-        )
+        least = -(-self.min_batch_size // unit) * unit
+        most = self.capacity(-(-total // len(costs)), unit)
         sizes = [least] * len(costs)
         waiting = [(cost * (least + unit), i) for i, cost in enumerate(costs) if least < most]
         heapq.heapify(waiting)

@@ -81,10 +81,8 @@ def use_of_the_rest(budget: Budget, footprint: Footprint) -> dict[str, Any]:
     """The `Plan`'s fields for what the step leaves: batches that wait, and a checkpoint's copy."""
     if budget.weights:
         shares, free = _shares(budget), budget.mb - footprint.state - footprint.batch
-        for_batches, background = (
-            shares["prefetch"] * free,
-            shares["checkpoint"] * free >= footprint.state,
-        )
+        for_batches = shares["prefetch"] * free
+        background = shares["checkpoint"] * free >= footprint.state
     else:
         for_batches, background = budget.mb - footprint.total, True
     ahead = min(max(int(for_batches / footprint.batch), 0), STEPS_AHEAD)

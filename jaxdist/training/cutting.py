@@ -1,7 +1,7 @@
-"""Cuts one device's traced step into stages, so that its sums can travel while it computes.
+"""Cuts one device's traced step into parts, so that its sums can travel while it computes.
 
 The sums are sorted by how much of the backward pass they need, and form a few groups. Each group
-has a stage that computes what it needs, and one that sends it.
+has a part that computes what it needs, and one that sends it.
 """
 
 import functools
@@ -22,7 +22,7 @@ _GROUP_ENDS = (0.15, 0.7)
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose")
 
 
-class Stage(NamedTuple):
+class Part(NamedTuple):
     """Some equations of a step, the variables that they are given, and those that they hand on."""
 
     equations: list[Any]
@@ -31,10 +31,10 @@ class Stage(NamedTuple):
     sends: bool
 
 
-def cut(jaxpr: Any) -> list[Stage]:
-    """Stages in the order of their launch. The last gives the results; it may be the only one.
+def cut(jaxpr: Any) -> list[Part]:
+    """Parts in the order of their launch. The last gives the results; it may be the only one.
 
-    Only the first stage and those that send have collectives, so no two can run at once.
+    Only the first part and those that send have collectives, so no two can run at once.
     """
     equations = jaxpr.eqns
     makers = {v: i for i, equation in enumerate(equations) for v in equation.outvars}
@@ -54,7 +54,7 @@ def cut(jaxpr: Any) -> list[Stage]:
     # Prints, callbacks and mutable arrays need the order in which they were written.
     has_effects = any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)
     if len(groups) < 2 or has_effects or early & ~_union(needs[i] for i in _members(groups[0])):
-        return [Stage(equations, jaxpr.invars, jaxpr.outvars, False)]
+        return [Part(equations, jaxpr.invars, jaxpr.outvars, False)]
 
     steps: list[tuple[int, bool]] = []
     for group in groups:
@@ -63,7 +63,7 @@ def cut(jaxpr: Any) -> list[Stage]:
     branches = _members(of_kind(lambda e: e.primitive.name == "cond"))
     steps.append((_union(needs[i] for i in branches if not needs[i] & groups[-1]), False))
     steps.append((2 ** len(equations) - 1, False))
-    return _stages(jaxpr, makers, steps)
+    return _parts(jaxpr, makers, steps)
 
 
 def _groups(sums: list[int], sizes: list[int]) -> list[int]:
@@ -78,18 +78,18 @@ def _groups(sums: list[int], sizes: list[int]) -> list[int]:
     ]
 
 
-def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -> list[Stage]:
+def _parts(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -> list[Part]:
     """Each step gets the equations that no earlier one has. What nothing reads is dropped."""
     equations, done, owned = jaxpr.eqns, 0, []
     for wanted, _ in steps:
         owned.append(wanted & ~done)
         done |= wanted
     repeated = _cheap_to_repeat(equations, makers)
-    stages: list[Stage] = []
-    asked: dict[Any, None] = {}  # what later stages read, in a fixed order
+    parts: list[Part] = []
+    asked: dict[Any, None] = {}  # what later parts read, in a fixed order
     for mine, (_, sends) in reversed(list(zip(owned, steps, strict=True))):
         outputs = [v for v in asked if v in makers and mine >> makers[v] & 1]
-        outputs = outputs if stages else jaxpr.outvars
+        outputs = outputs if parts else jaxpr.outvars
         included, pending = set(), _variables(outputs)
         inputs: dict[Any, None] = {}
         while pending:
@@ -103,10 +103,8 @@ def _stages(jaxpr: Any, makers: dict[Any, int], steps: list[tuple[int, bool]]) -
         asked |= inputs
         if outputs:
             own = [equations[i] for i in sorted(included)]
-            stages.append(
-                Stage(own, [v for v in inputs if v not in jaxpr.constvars], outputs, sends)
-            )
-    return stages[::-1]
+            parts.append(Part(own, [v for v in inputs if v not in jaxpr.constvars], outputs, sends))
+    return parts[::-1]
 
 
 def _cheap_to_repeat(equations: list[Any], makers: dict[Any, int]) -> set[int]:
