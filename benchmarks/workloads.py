@@ -25,7 +25,7 @@ def batch(model: str, hosts: int) -> tuple[np.ndarray, np.ndarray]:
     return tokens[:, :-1], tokens[:, 1:]
 
 
-def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 3, length: int = 6) -> None:
+def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 5, length: int = 6) -> None:
     """Reports each step's time with its loss read back: the median of `turns` means of `length`."""
     first = {}
     for name, step in steps.items():
@@ -35,7 +35,7 @@ def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 3, length: 
         for _ in range(length - 1):
             step()
     times: dict[str, list[float]] = {name: [] for name in steps}
-    sent = dict.fromkeys(steps, 0)
+    sent: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(turns):
         for name, step in steps.items():
             step()  # brings the hosts together, and this contender into the caches
@@ -43,7 +43,7 @@ def time_in_turn(steps: dict[str, Callable[[], float]], turns: int = 3, length: 
             for _ in range(length):
                 step()
             times[name].append((time.perf_counter() - start) / length)
-            sent[name] += sent_bytes() - before
+            sent[name].append((sent_bytes() - before) / length)
     for name in steps:
         milliseconds = 1e3 * statistics.median(times[name])
-        report(name=name, ms=milliseconds, bytes=sent[name] / turns / length, first=first[name])
+        report(name=name, ms=milliseconds, bytes=statistics.median(sent[name]), first=first[name])

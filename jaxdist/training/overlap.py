@@ -6,7 +6,7 @@ launches those that send. Neither thread waits for a device.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 
 from jaxdist.collectives.fusion import split
 from jaxdist.collectives.meter import collecting
+from jaxdist.collectives.wire import nbytes
 from jaxdist.monitor.programs import Program
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.cutting import WORTH_CUTTING, Part, cut
@@ -24,6 +25,7 @@ from jaxdist.training.jaxprs import evaluate
 from jaxdist.trees import PyTree, group_indices
 
 _BUCKETS = 10
+_LARGE_SUM = 3 << 20  # bytes; joining it to others would only copy it
 
 
 def overlap_pays(mesh: Mesh, payload_bytes: int) -> bool:
@@ -127,14 +129,19 @@ class _CutStep:
 
 
 def _sum_joined(sums: list[Any], values: dict[Any, Any], outputs: list[Any]) -> list[jax.Array]:
-    """As `evaluate`, with as few sums as can be.
+    """As `evaluate`, with the small sums joined.
 
     While the processor is busy, each of Gloo's handshakes waits for a turn on it. Only a large sum
     keeps enough in flight to hide that.
     """
     inputs = evaluate([], values, [equation.invars[0] for equation in sums])
     totals = {}
-    for group in group_indices(sums, lambda e: (e.invars[0].aval.dtype, str(e.params))):
+
+    def kind(i: int) -> Hashable:
+        like = sums[i].invars[0].aval
+        return i if nbytes([like]) >= _LARGE_SUM else (like.dtype, str(sums[i].params))
+
+    for group in group_indices(range(len(sums)), kind):
         first, joined = sums[group[0]], jnp.concatenate([jnp.ravel(inputs[i]) for i in group])
         total = lax.psum(
             joined, first.params["axes"], axis_index_groups=first.params["axis_index_groups"]
