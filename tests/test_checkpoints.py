@@ -373,3 +373,13 @@ def test_what_could_not_come_back_as_it_was_is_an_error(tmp_path):
         Manager(tmp_path).create_checkpoint(2, jnp.array([2**40]))
     with pytest.raises(ValueError, match="jax_enable_x64"):
         Manager(tmp_path).load_checkpoint()
+
+
+@pytest.mark.parametrize(("gap", "due"), [(10, True), (30, False)])
+def test_adaptive_saves_keep_their_gap(gap, due, tmp_path):
+    now = [0.0]
+    manager = jd.SmartCheckpointManager(
+        tmp_path, adaptive_saves=True, min_gap_seconds=gap, clock=lambda: now[0]
+    )
+    now[0] = 20.0
+    assert manager.should_checkpoint(1) == due

@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import numpy as np
+import optax
 import pytest
 from typer.testing import CliRunner
 
 import jaxdist as jd
+from jaxdist.cli.builders import build_optimizer
 from jaxdist.cli.config_file import read_config
 from jaxdist.cli.main import app
 from tests.helpers import counting_compiles
@@ -178,3 +180,24 @@ def test_the_advisors_command_gives_a_config_that_trains(tmp_path):
     assert "PREDICTION" in result.output and "Use slow_link()" in result.output, result.output
     path.write_text(text + result.output.splitlines()[-1].strip())
     assert CliRunner().invoke(app, ["train", str(path), "training.max_steps=2"]).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("sgd", {"momentum": 0.5, "nesterov": True}),
+        ("rmsprop", {"decay": 0.5, "centered": True}),
+        ("adagrad", {"initial_accumulator_value": 2.0}),
+    ],
+)
+def test_an_optimizer_of_a_config_is_optax_s(name, keys):
+    factory, rate = build_optimizer({"name": name, "lr": 0.1, **keys})
+    optimizers = factory(rate), getattr(optax, name)(0.1, **keys), getattr(optax, name)(0.1)
+    one = np.ones((), "f")
+    ours, same, plain = (float(tx.update(one, tx.init(one))[0]) for tx in optimizers)
+    assert ours == same != plain
+
+
+def test_nesterov_without_momentum_is_refused():
+    with pytest.raises(ValueError, match=r"optimizer\.momentum"):
+        build_optimizer({"name": "sgd", "nesterov": True})

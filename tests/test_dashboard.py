@@ -131,3 +131,10 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(runs, tmp_path):
             assert HOSTILE in frame.locator(".legendtext").all_text_contents()
             assert f"Metric: {METRIC}" in frame.locator("figcaption").all_text_contents()
             assert frame.locator(".chart").count() == frame.locator(".js-plotly-plot").count() > 10
+
+
+def test_a_recommendation_shows_its_measurement(tmp_path):
+    trainer = trainer_for(batch_size=8, epochs=1, output_dir=tmp_path)
+    sample = jd.GpuTelemetrySample(memory_usage=0.99)
+    trainer.fit(examples(16), hooks=[lambda *_: trainer.record_gpu_telemetry(1, sample)])
+    assert re.search("High memory.*device 1 is 99% full", own_text(jd.report(tmp_path).html))

@@ -226,3 +226,12 @@ def test_the_search_takes_a_space_and_needs_its_switch_and_a_trial():
     with pytest.raises(ValueError, match="different searches"):
         make(best).state = trainer.state
     assert_close(run(trainer, batches(2)), on_one_device(loss, mlp(), best, batches(2))[0])
+
+
+def test_without_a_manager_a_checkpoint_is_due_every_thousand_steps():
+    trainer, due = jd.GradientTrainer(jd.DistributedConfig(num_devices=1), optax.sgd(0.1)), []
+    trainer.register_model(np.ones(3, "f"))
+    for _ in range(1001):
+        step = trainer.train_step(np.ones((1, 3), "f")).step
+        due += [step] * trainer.checkpoint_due()
+    assert due == [1000]

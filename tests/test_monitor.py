@@ -352,3 +352,23 @@ def test_a_stall_counts_in_fit_or_if_it_recurs_and_a_pause_does_not():
 
     assert input_seconds("input", 100) == input_seconds("caller", 50) == 1
     assert input_seconds("caller", 100) == 0
+
+
+def test_time_throughput_and_a_reported_bandwidth():
+    trainer, began = trainer_for(local_group_size=2), time.perf_counter()
+    for batch in batches(3):
+        trainer.step(batch)
+    trainer.record_gpu_telemetry(0, Sample(communication_bandwidth_mb_s=1e-9))
+    stats = trainer.get_training_stats()
+    assert 0 < stats.training_time < time.perf_counter() - began
+    assert stats.average_throughput * stats.training_time == pytest.approx(72)
+    assert stats.link_mb_s == 1e-9
+    assert {spot.congestion_score for spot in trainer.communication_patterns().hotspots} == {1}
+
+
+def test_a_result_and_a_plan_compare_and_round_trip():
+    first, second = ([t.step(b) for b in batches(2)] for t in (trainer_for(), trainer_for()))
+    assert first == second and first[0] != first[1]
+    plan = jd.compression_plan(trainer_for().params, jd.Quantize())
+    for record in (first[1], plan):
+        assert type(record).from_json(record.to_json()) == record

@@ -1,5 +1,7 @@
 """Real processes on loopback, started from torchrun's variables."""
 
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -18,7 +20,7 @@ from tests.helpers import (
     on_one_device,
     trainer_for,
 )
-from tests.processes import started
+from tests.processes import free_port, running, started
 from tests.test_distributed import train
 
 
@@ -102,3 +104,31 @@ def test_the_gradient_trainer_and_the_tuners_on_two_hosts(tmp_path):
     expected = on_one_device(loss, mlp(), optax.sgd(0.1), batches(2))[0]
     assert_close((result["params"], result["uneven"]), (expected, expected))
     assert result["sizes"].tolist() == [2, 4, 8, 10, 8, 8, 4, 4] and result["chosen"] == 8
+
+
+def test_training_params_can_name_the_job():
+    script = """
+import sys, optax, jaxdist as jd
+from tests.helpers import examples, loss, mlp
+job = {"world_size": 2, "rank": int(sys.argv[1]), "coordinator_addr": sys.argv[2], "backend": "cpu"}
+trainer = jd.Trainer(loss, mlp(), optax.sgd(0.1), training=jd.TrainingParams(distributed=job))
+print("LOSS", trainer.mesh.shape["node"], trainer.step(examples(48)).loss)
+"""
+    command, address = [sys.executable, "-c", script], f"localhost:{free_port()}"
+    with running([*command, 0, address]) as first, running([*command, 1, address]) as second:
+        for process in (first, second):
+            output, errors = process.communicate(timeout=120)
+            assert process.returncode == 0, errors
+            nodes, value = output.partition("LOSS")[2].split()
+            assert nodes == "2"
+            assert_close(float(value), loss(mlp(), examples(48)))
+
+
+def test_a_backend_that_jax_does_not_run_on_is_refused():
+    jax.devices()
+    before = jax.config.jax_platforms
+    try:
+        with pytest.raises(ValueError, match="backend='tpu', but JAX already runs on cpu"):
+            jd.initialize({"backend": "tpu"})
+    finally:
+        jax.config.update("jax_platforms", before)

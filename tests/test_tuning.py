@@ -342,3 +342,25 @@ def test_a_batch_of_a_new_shape_is_planned_for():
         trainer.step(batch)
         needed = step_program(trainer, batch).lower().compile().memory_analysis()
         assert needed.temp_size_in_bytes + needed.argument_size_in_bytes < 6e6
+
+
+def test_thresholds_and_gaps_change_decisions():
+    busy, load = [0.5, 1.0], jd.Workload(nodes=4, utilization=0.7)
+    assert jd.DynamicBatching().rebalance([6, 6], busy, 1)[0] == [8, 4]
+    assert jd.DynamicBatching(target_utilization=0.4).rebalance([6, 6], busy, 1) is None
+    eager = jd.AutoScaler(scale_up_threshold=0.65)
+    scalers = [jd.AutoScaler(), eager, jd.AutoScaler(scale_down_threshold=0.75)]
+    assert [scaler.decide(load).nodes for scaler in scalers] == [4, 5, 3]
+    assert [eager.replace(cooldown_seconds=s).decide(load, 20).nodes for s in (10, 30)] == [5, 4]
+
+
+def test_the_trainer_searches_only_with_auto_tuning():
+    def trial(optimizer):
+        return abs(float(optimizer.update(1.0, optimizer.init(0.0))[0]) + 1)
+
+    slow = optax.sgd(0.1)
+    assert trainer_for(optimizer=slow).optimize_hyperparameters(trial) is slow
+    tuned = trainer_for(optimizer=slow, auto_tuning=True)
+    assert trial(tuned.optimize_hyperparameters(trial, n_trials=3)) < 1e-6
+    with pytest.raises(ValueError, match="needs a trial"):
+        tuned.optimize_hyperparameters()

@@ -104,4 +104,6 @@ def build_optimizer(section: dict[str, Any]) -> tuple[Callable[[Any], Any], floa
     checked = {
         key: validate(f"optimizer.{key}", value, types[key]) for key, value in options.items()
     }
+    if checked.get("nesterov") and "momentum" in types and not checked.get("momentum"):
+        raise ValueError(f"optimizer.nesterov does nothing for {name} without optimizer.momentum.")
     return functools.partial(make, **checked), rate

@@ -1,7 +1,8 @@
 """Which leaves a compressor shrinks, and to how many bytes."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxdist.collectives.wire import Wire
 from jaxdist.compression.compressor import Compressor, check_compressor_argument
 from jaxdist.compression.selective import Selective
 from jaxdist.trees import PyTree, is_float, named_leaves, shape_of
+from jaxdist.values import Value
 
 
 class LeafPlan(NamedTuple):
@@ -25,7 +27,7 @@ class LeafPlan(NamedTuple):
     exact_bytes: int
 
 
-class CompressionPlan(tuple[LeafPlan, ...]):
+class CompressionPlan(tuple[LeafPlan, ...], Value):
     """A `LeafPlan` for each leaf. It prints as a table."""
 
     @property
@@ -42,6 +44,13 @@ class CompressionPlan(tuple[LeafPlan, ...]):
     def ratio(self) -> float:
         """`bytes / exact_bytes`."""
         return self.bytes / self.exact_bytes if self.exact_bytes else 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": "CompressionPlan", "leaves": [leaf._asdict() for leaf in self]}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(LeafPlan(**leaf | {"shape": tuple(leaf["shape"])}) for leaf in data["leaves"])
 
     def __repr__(self) -> str:
         rows = [("leaf", "shape", "method", "bytes", "exact")]

@@ -4,8 +4,8 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,17 +16,19 @@ from jaxdist.monitor.monitor import Monitor
 from jaxdist.monitor.stats import Totals
 from jaxdist.training.info import Info
 from jaxdist.tuning.plan import STEPS_AHEAD
+from jaxdist.values import Value, check_keys
 
 logger = logging.getLogger("jaxdist")
 
 _MOST_FAILURES = 20  # above the 15 halvings that fp16's loss scale may need at the start
+_RESULT_FIELDS = ("step", "loss", "metrics", "learning_rate", "grad_norm", "loss_scale", "skipped")
 
 
 class NonFiniteError(FloatingPointError, ValueError):
     """Step after step was skipped because something in it was not finite."""
 
 
-class StepResult:
+class StepResult(Value):
     """What a step did. Reading any field but `step` waits for the devices."""
 
     def __init__(self, step: int, wait: Callable[[], None]) -> None:
@@ -68,6 +70,22 @@ class StepResult:
     def skipped(self) -> bool:
         """Whether the update was left out: something was not finite, or nothing had weight."""
         return self._get("skipped", False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": "StepResult", **{name: getattr(self, name) for name in _RESULT_FIELDS}}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        check_keys("StepResult field", data, ["type", *_RESULT_FIELDS])
+        result = cls(data["step"], lambda: None)
+        result._row = dict(data)
+        return result
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepResult) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return self.step
 
     def __repr__(self) -> str:
         return f"StepResult(step={self.step}, loss={self.loss:.6g}, metrics={self.metrics})"
