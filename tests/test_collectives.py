@@ -9,7 +9,15 @@ from jax import P
 import jaxdist as jd
 from jaxdist.collectives import packing
 from jaxdist.collectives.axes import Axes
-from tests.helpers import AXES, assert_close, assert_same, mesh_of, on_devices, primitives
+from tests.helpers import (
+    AXES,
+    assert_close,
+    assert_same,
+    counting_compiles,
+    mesh_of,
+    on_devices,
+    primitives,
+)
 
 STRATEGIES = [jd.AllReduce(), jd.Hierarchical(), jd.Ring(), jd.Tree(), jd.Pipelined(3, 64)]
 MESHES = [(1, 1), (2, 1), (3, 3), (6, 2), (8, 4), (12, 3)]
@@ -163,3 +171,12 @@ def test_packing_loses_nothing_and_wastes_under_a_word_a_field(bits, count):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         on_devices(call, mesh_of(6), np.zeros((6, 4), "f"))
+
+
+def test_a_reduction_outside_jit_compiles_only_once():
+    mean = jax.vmap(lambda tree: jd.all_reduce(tree, "i"), axis_name="i")
+    tree = [jnp.arange(8.0).reshape(2, 4)] * 2
+    mean(tree)
+    with counting_compiles() as compiles:
+        result = mean(tree)
+    assert not compiles and result[1].tolist() == [[2, 3, 4, 5]] * 2

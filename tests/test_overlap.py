@@ -107,6 +107,25 @@ def test_the_monitor_counts_the_collectives_of_every_part(cut_trainer):
     assert patterns.allreduce_frequency == pytest.approx(sends * patterns.gradient_sync_frequency)
 
 
+def test_it_follows_settings_that_hold_in_the_calling_thread_alone(monkeypatch, cut_trainer):
+    traces = []
+
+    def function(params, batch, key=None):
+        traces.append(jax.config.jax_default_matmul_precision)
+        return deep_loss(params, batch)
+
+    monkeypatch.setattr(blueprint, "overlap_pays", lambda *_: True)
+    with jax.enable_x64():
+        params, sgd = [x.astype(float) for x in deep(32)], optax.sgd(0.1)
+        trainer = trainer_for(function, sgd, params, devices=2)
+        for batch, precision in zip(batches(3), (None, None, "highest"), strict=True):
+            with jax.default_matmul_precision(precision):
+                trainer.step(batch)
+        assert early_parts(trainer) and traces == [None, "highest"]
+        expected = on_one_device(deep_loss, params, sgd, batches(3))[0]
+        assert_close(trainer.params, expected, rtol=1e-12, atol=1e-13)
+
+
 def test_a_callback_in_the_loss_runs_once_on_each_device(cut_trainer):
     calls = []
 

@@ -159,7 +159,7 @@ def test_dynamic_batching_keeps_the_gradient_compiles_once_and_survives_a_resume
             trainer.step(batch)
             sizes.append(trainer.get_training_stats().batch_sizes)
     assert sizes[::2] == [(6, 6, 6, 6), (6, 6, 6, 6), (3, 7, 7, 7), (9, 5, 5, 5)]
-    assert compiles.count("jit(_run)") == 2
+    assert compiles.count("jit(run)") == 2
     trainer.save()
     resumed = make()
     resumed.restore()
@@ -241,7 +241,7 @@ def test_a_memory_plan_survives_a_resume(tmp_path):
         second.restore()
         second.step(ROWS)
     first.step(ROWS)
-    assert second.plan == first.plan and compiles.count("jit(_run)") == 1
+    assert second.plan == first.plan and compiles.count("jit(run)") == 1
     assert_same(second.params, first.params)
 
 

@@ -60,5 +60,13 @@ def split(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
 
 
 def _unknown(constants: PyTree) -> PyTree:
-    zeros = jax.tree.map(np.zeros_like, constants)
-    return lax.cond(lax.optimization_barrier(True), lambda: constants, lambda: zeros)
+    # The branches are not closures, so that a call outside jit compiles only once.
+    return lax.cond(lax.optimization_barrier(True), _unchanged, _zeros, constants)
+
+
+def _unchanged(tree: PyTree) -> PyTree:
+    return tree
+
+
+def _zeros(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)

@@ -34,7 +34,7 @@ class Part(NamedTuple):
 def cut(jaxpr: Any) -> list[Part]:
     """Parts in the order of their launch. The last gives the results; it may be the only one.
 
-    Only the first part and those that send have collectives, so no two can run at once.
+    Only the first part and those that send have collectives.
     """
     equations = jaxpr.eqns
     makers = {v: i for i, equation in enumerate(equations) for v in equation.outvars}

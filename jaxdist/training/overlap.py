@@ -3,11 +3,16 @@
 On accelerators that is XLA's job. On CPUs a collective holds its program up, and only programs that
 different threads launched run side by side. So the exchange is cut into parts, and a second thread
 launches those that send. Neither thread waits for a device.
+
+No two collectives run at once, because a device runs each thread's programs in their order. The
+first send reads what the step's first part gives, so it follows all that was launched before. The
+last program reads what the sends give, so they precede it, and all that is launched later.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -22,6 +27,7 @@ from jaxdist.monitor.programs import Program
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.cutting import WORTH_CUTTING, Part, cut
 from jaxdist.training.jaxprs import evaluate
+from jaxdist.training.sender import Sender
 from jaxdist.trees import PyTree, group_indices
 
 _BUCKETS = 10
@@ -54,12 +60,14 @@ class Overlap:
             _CutStep, functools.partial(exchange, buckets=_BUCKETS), in_specs, compiler, finish
         )
         self._cut_steps: dict[Any, _CutStep] = {}
-        self._sender = ThreadPoolExecutor(1, "jaxdist-send")
+        self._sender, numbers = Sender(), itertools.count()
+        # jit traces again under other settings, such as a matmul precision. That numbers them.
+        self._settings = jax.jit(lambda: {next(numbers): None})
 
     def start(self, *arguments: Any) -> tuple[Program, list[jax.Array]]:
         """Launches all but the last program. Returns that, and what it takes after `arguments`."""
         leaves, structure = jax.tree.flatten(arguments)
-        key = structure, *map(jax.typeof, leaves)
+        key = structure, *self._settings.eval_shape(), *map(jax.typeof, leaves)
         if (cut_step := self._cut_steps.get(key)) is None:
             cut_step = self._cut_steps[key] = self._build(arguments)
         values = dict(zip(cut_step.arguments, leaves, strict=True))

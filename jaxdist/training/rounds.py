@@ -4,7 +4,6 @@ A delayed update is a round of one step whose transfer overlaps the next step.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +22,7 @@ from jaxdist.training.batches import Batch
 from jaxdist.training.compiler import Compiler
 from jaxdist.training.info import Info
 from jaxdist.training.jaxprs import communicates
+from jaxdist.training.sender import Sender
 from jaxdist.training.step import State, Step
 from jaxdist.trees import PyTree
 
@@ -71,7 +71,7 @@ class Rounds:
             for fragment, turn in zip(self._fragments, self.specs.rounds.turns, strict=True)
         ]
         self._fence = compiler.jit(lambda step: step + 1, P())
-        self._sender = ThreadPoolExecutor(1, "jaxdist-send")
+        self._sender = Sender()
         self.sends_from_thread: bool | None = None
         # The host's copy of what the state says, so that it need not wait for the devices.
         self._done = 0
