@@ -139,9 +139,8 @@ class Pilot:
         plan, budget = self._budgeting.replan(plan, self._usual)
         if not (budget and budget.node_costs) or self._config.dynamic_batching:
             return plan
-        if not self._budgeting.traits(self._usual).splits_exactly or self._why_not_uneven(
-            self._usual
-        ):
+        splits = self._budgeting.traits(self._usual).splits_exactly
+        if not splits or self._why_not_uneven(self._usual):
             return plan
         costs = [cost for cost in budget.node_costs for _ in range(self._run.mesh.shape["local"])]
         sizes = tuple(self._rule.spread(_rows(self._usual), costs, self._unit(plan)))
