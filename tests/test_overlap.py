@@ -73,12 +73,15 @@ def with_statistics(params, batch, key, model_state):
     ("settings", "is_cut"),
     [
         ({"function": with_statistics, "model_state": np.zeros(12, "f")}, True),
-        ({"gradient_compression": jd.RandomK(0.5), "gradient_accumulation": 2}, True),
+        (
+            {"gradient_compression": jd.RandomK(0.5, on="gradient"), "gradient_accumulation": 2},
+            True,
+        ),
         ({"gradient_compression": jd.Half(), "shard_optimizer_state": True}, True),
         ({"sync_strategy": jd.Ring()}, False),
         ({"gradient_compression": jd.PowerSGD(2)}, False),
     ],
-    ids=["statistics", "update", "half", "ring", "powersgd"],
+    ids=["statistics", "accumulated", "half", "ring", "powersgd"],
 )
 def test_it_agrees_with_one_program_and_skips_a_bad_step(cut_trainer, settings, is_cut):
     settings = {"function": deep_loss, "optimizer": optax.sgd(0.1, 0.9)} | settings
@@ -96,6 +99,11 @@ def test_it_agrees_with_one_program_and_skips_a_bad_step(cut_trainer, settings, 
     bad["y"][-1, 0] = np.nan
     assert cut.step(bad).skipped
     assert_same((cut.params, cut.state.sync), (before.params, before.sync))
+
+
+def test_a_step_on_the_update_or_under_a_memory_plan_stays_one_program(cut_trainer):
+    for settings in ({"gradient_compression": jd.TopK()}, {"memory": jd.memory.Static(99)}):
+        assert cut_trainer(**settings)._run.engine._overlap is None
 
 
 def test_the_monitor_counts_the_collectives_of_every_part(cut_trainer):

@@ -5,7 +5,7 @@ import dataclasses
 from jaxdist.compression.plan import compression_plan
 from jaxdist.compression.reduction import Reduction
 from jaxdist.optim.diloco import DiLoCo
-from jaxdist.optim.on_update import every_step
+from jaxdist.optim.on_update import OnUpdate, every_step
 from jaxdist.optim.scheduled import Scheduled
 from jaxdist.optim.sync import Rule
 from jaxdist.training.compiler import Compiler
@@ -57,8 +57,10 @@ class Blueprint:
         step = Step(self.objective, sync, training.seed, training.ema_decay, config.apart)
         if not config.apart:
             payload = compression_plan(self.like[0], config.compressor).bytes
-            # A memory plan rests on XLA's analysis of one whole program.
-            overlap = not config.memory and overlap_pays(compiler.mesh, payload)
+            # A memory plan rests on XLA's analysis of one whole program. On the update, parts would
+            # hand on the optimizer's whole state, which costs more than the overlap gains.
+            whole = config.memory or isinstance(sync, OnUpdate)
+            overlap = not whole and overlap_pays(compiler.mesh, payload)
             shard = config.shard_optimizer_state
             return EveryStep(step, compiler, self.like, shard=shard, overlap=overlap)
         diloco = config.local_steps or DiLoCo(every=1, gain=True)
