@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.network import ROOT
+from benchmarks.network import ROOT, results_in
 
 
 def free_port():
@@ -40,6 +40,16 @@ def started(size, *arguments):
             stack.enter_context(running([sys.executable, *arguments], RANK=str(rank), **shared))
             for rank in range(size)
         ]
+
+
+def reported(devices, *arguments):
+    """Runs `tests.jobs` as two processes, which must succeed and report the same."""
+    with started(2, "-m", "tests.jobs", devices, *arguments) as processes:
+        outputs = [process.communicate(timeout=240) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    first, second = (results_in(output) for output, _ in outputs)
+    assert first == second
+    return first
 
 
 def until(condition, seconds=120):

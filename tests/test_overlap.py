@@ -8,7 +8,6 @@ import pytest
 from jax import P, lax
 
 import jaxdist as jd
-from benchmarks.network import results_in
 from jaxdist.collectives import wire
 from jaxdist.training import blueprint, cutting
 from jaxdist.training.jaxprs import communicates, evaluate, is_product
@@ -27,7 +26,7 @@ from tests.helpers import (
     snapshot,
     trainer_for,
 )
-from tests.processes import started
+from tests.processes import reported
 
 
 @pytest.fixture
@@ -188,11 +187,8 @@ def test_the_parts_of_any_program_give_its_results_and_never_communicate_at_once
 
 
 def test_two_hosts_overlap_by_default_and_resume_exactly(tmp_path):
-    with started(2, "-m", "tests.jobs", "1", "overlap", tmp_path) as processes:
-        outputs = [process.communicate(timeout=240) for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    (first,), (second,) = (results_in(output) for output, _ in outputs)
-    assert first == second and first["resumed"] == first["losses"] and first["sends"] == 3
+    (first,) = reported(1, "overlap", tmp_path)
+    assert first["resumed"] == first["losses"] and first["sends"] == 3
     data = examples(40)
     steps = [jax.tree.map(lambda x, i=i: x[i : i + 8], data) for i in range(0, 40, 8)] * 2
     assert_close(first["losses"], on_one_device(deep_loss, deep(512), optax.sgd(0.01), steps)[1])

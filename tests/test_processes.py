@@ -8,7 +8,6 @@ import optax
 import pytest
 
 import jaxdist as jd
-from benchmarks.network import results_in
 from tests.helpers import (
     AXES,
     assert_close,
@@ -20,17 +19,13 @@ from tests.helpers import (
     on_one_device,
     trainer_for,
 )
-from tests.processes import free_port, running, started
+from tests.processes import free_port, reported, running
 from tests.test_distributed import train
 
 
 def job(*arguments):
     """Runs `tests.jobs` as two processes of two devices, and returns what each reported."""
-    with started(2, "-m", "tests.jobs", 2, *arguments) as processes:
-        outputs = [process.communicate(timeout=240) for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    first, second = (results_in(output) for output, _ in outputs)
-    assert first == second
+    first = reported(2, *arguments)
     return [
         jax.tree.map(np.array, result, is_leaf=lambda x: isinstance(x, list)) for result in first
     ]

@@ -13,7 +13,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,15 @@ def overlap_pays(mesh: Mesh, payload_bytes: int) -> bool:
     return on_cpu and apart and payload_bytes >= WORTH_CUTTING
 
 
+class _CutStep(NamedTuple):
+    """The variables of a step's arguments, its early parts, and what they hand to its program."""
+
+    arguments: list[Any]
+    early: list[Part]
+    carried: list[Any]
+    last: Program
+
+
 class Overlap:
     """An exchange in parts, for each shape of batch.
 
@@ -56,9 +65,8 @@ class Overlap:
         compiler: Compiler,
         finish: Callable[[Callable[..., Any]], Program],
     ) -> None:
-        self._build = functools.partial(
-            _CutStep, functools.partial(exchange, buckets=_BUCKETS), in_specs, compiler, finish
-        )
+        self._exchange = functools.partial(exchange, buckets=_BUCKETS)
+        self._in_specs, self._compiler, self._finish = in_specs, compiler, finish
         self._cut_steps: dict[Any, _CutStep] = {}
         self._sender, numbers = Sender(), itertools.count()
         # jit traces again under other settings, such as a matmul precision. That numbers them.
@@ -69,7 +77,7 @@ class Overlap:
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, *self._settings.eval_shape(), *map(jax.typeof, leaves)
         if (cut_step := self._cut_steps.get(key)) is None:
-            cut_step = self._cut_steps[key] = self._build(arguments)
+            cut_step = self._cut_steps[key] = self._cut(arguments)
         values = dict(zip(cut_step.arguments, leaves, strict=True))
         under_way: dict[Any, tuple[Future[Any], int]] = {}
 
@@ -88,32 +96,23 @@ class Overlap:
                 values.update(zip(part.outputs, program(*inputs), strict=True))
         return cut_step.last, list(map(take, cut_step.carried))
 
-
-class _CutStep:
-    """What one part hands to another differs between devices, but is declared replicated."""
-
-    def __init__(
-        self,
-        exchange: Callable[..., Any],
-        in_specs: PyTree,
-        compiler: Compiler,
-        finish: Callable[[Callable[..., Any]], Program],
-        arguments: PyTree,
-    ) -> None:
+    def _cut(self, arguments: PyTree) -> _CutStep:
+        """What one part hands to another differs between devices, but is declared replicated."""
+        compiler, in_specs = self._compiler, self._in_specs
         traces = []
 
         def trace(*own: Any) -> None:
-            traces.append(jax.make_jaxpr(exchange, return_shape=True)(*own))
+            traces.append(jax.make_jaxpr(self._exchange, return_shape=True)(*own))
 
         with collecting() as meters:
             jax.eval_shape(compiler.on_each_device(trace, in_specs, None), *arguments)
         traced, results = traces[0]
         constants = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
-        self.arguments = traced.jaxpr.invars
+        argument_variables = traced.jaxpr.invars
         leaf_specs = jax.tree.leaves(jax.tree.broadcast(in_specs, arguments))
-        specs = dict(zip(self.arguments, leaf_specs, strict=True))
-        *self.early, last = cut(traced.jaxpr)
-        self.carried = [variable for variable in last.inputs if variable not in specs]
+        specs = dict(zip(argument_variables, leaf_specs, strict=True))
+        *early, last = cut(traced.jaxpr)
+        carried = [variable for variable in last.inputs if variable not in specs]
 
         def run(part: Part, variables: list[Any], *given: Any) -> list[Any]:
             values = dict(zip(variables, jax.tree.leaves(given), strict=True))
@@ -124,7 +123,7 @@ class _CutStep:
         def rest(*given: Any) -> Any:
             for meter in meters:
                 meter.collect()
-            outputs = run(last, [*self.arguments, *self.carried], *given)
+            outputs = run(last, [*argument_variables, *carried], *given)
             return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
         def program(part: Part) -> Program:
@@ -132,8 +131,9 @@ class _CutStep:
             own_specs = tuple(specs.get(variable, P()) for variable in part.inputs)
             return compiler.part(compiler.on_each_device(function, own_specs, P()), P())
 
-        self.last = finish(rest)
-        self.last.parts = list(map(program, self.early))
+        finished = self._finish(rest)
+        finished.parts = list(map(program, early))
+        return _CutStep(argument_variables, early, carried, finished)
 
 
 def _sum_joined(sums: list[Any], values: dict[Any, Any], outputs: list[Any]) -> list[jax.Array]:
