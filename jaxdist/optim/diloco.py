@@ -7,7 +7,9 @@ from typing import Any
 
 from jaxdist.values import Value
 
-# The tuned period starts at the first number, and grows by one every so many steps up to the last.
+# The first steps change the model most, and what replicas lose by taking them apart stays lost.
+_STEPS_IN_LOCKSTEP = 32
+# Then the tuned period is the first number, and grows by one every so many steps up to the last.
 _FIRST_PERIOD, _STEPS_PER_GROWTH, _LAST_PERIOD = 2, 120, 16
 
 
@@ -57,7 +59,8 @@ class DiLoCo(Value):
     def period(self, step: int) -> int:
         """The length of a round that starts after `step` steps."""
         if self.every is None:
-            return min(_FIRST_PERIOD + step // _STEPS_PER_GROWTH, _LAST_PERIOD)
+            grown = min(_FIRST_PERIOD + step // _STEPS_PER_GROWTH, _LAST_PERIOD)
+            return 1 if step < _STEPS_IN_LOCKSTEP else grown
         if isinstance(self.every, numbers.Integral):
             return int(self.every)
         length = float(self.every(step))  # type: ignore[operator]

@@ -21,12 +21,14 @@ def update_sizes(
     params: PyTree,
     counts: Sequence[int],
     sizes: Sequence[Sequence[tuple[float, float]]],
+    watched: Sequence[int] | None = None,
 ) -> jax.Array:
     """The summed magnitude of the updates, for each step of each of several short runs.
 
     Args:
         counts: for each run, the step that the optimizer's counters start at.
         sizes: for each step of each run, the size of the gradient and that of the parameters.
+        watched: the positions of the leaves to sum, by default all. Only they are compiled.
     """
     init, update = optax.with_extra_args_support(optimizer)
 
@@ -51,7 +53,9 @@ def update_sizes(
                 "value_fn": lambda p: optax.tree.vdot(grads, p),
             }
             updates, after = update(grads, state, at, **extra)
-            total = jnp.concatenate([widen(u).ravel() for u in jax.tree.leaves(updates)])
+            moves = jax.tree.leaves(updates)
+            moves = moves if watched is None else [moves[i] for i in watched]
+            total = jnp.concatenate([widen(move).ravel() for move in moves])
             return cast_like(after, state), jnp.abs(total).sum()
 
         def started(path: jax.tree_util.KeyPath, x: Any) -> jax.Array:
