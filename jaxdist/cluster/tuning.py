@@ -19,8 +19,7 @@ def tune_cpu_process() -> None:
     """Call before JAX starts its threads, which inherit these settings."""
     if sys.platform != "linux" or not _runs_on_cpu():
         return
-    cores = len(os.sched_getaffinity(0))
-    if cores < 2:
+    if has_one_core():
         # XLA sizes its pools by the cores. With one thread, no transfer can overlap computing.
         os.environ.setdefault("PJRT_NPROC", "2")
     # Gloo's socket thread wakes, preempts the thread that holds its lock, and spins on that lock
@@ -37,6 +36,11 @@ def tune_cpu_process() -> None:
             mallopt(_M_TRIM_THRESHOLD, 4 * _HEAP_BLOCK_BYTES)
             mallopt(_M_ARENA_MAX, 1)  # only the main arena holds blocks of that size
             mallopt(_M_MXFAST, 0)  # or slivers beside a freed block keep it from being reused
+
+
+def has_one_core() -> bool:
+    """Whether all of this process's threads are known to take turns."""
+    return sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1
 
 
 def _runs_on_cpu() -> bool:

@@ -17,8 +17,8 @@ from jaxdist.training.jaxprs import communicates, is_product, nested
 
 WORTH_CUTTING = 2 << 20
 """Bytes. Fewer take less time on a gigabit link than the further programs do."""
-# A small first group starts the link early, and a small last one leaves little to decode.
-_GROUP_ENDS = (0.15, 0.7)
+# The first group keeps the link busy until the second is ready; the last leaves little to decode.
+_GROUP_ENDS = (0.3, 0.7)
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose")
 
 
@@ -70,11 +70,14 @@ def _groups(sums: list[int], sizes: list[int]) -> list[int]:
     total = sum(sizes)
     if total < WORTH_CUTTING:
         return []
-    starts = itertools.accumulate([0, *sizes])
-    numbers = [sum(start >= end * total for end in _GROUP_ENDS) for start in starts]
+    before = list(itertools.accumulate(sizes, initial=0))
+    cuts = {
+        min(range(1, len(sums)), key=lambda i: abs(before[i] - end * total), default=0)
+        for end in _GROUP_ENDS
+    }
     return [
-        _union(1 << i for _, i in members)
-        for _, members in itertools.groupby(zip(numbers, sums, strict=False), lambda x: x[0])
+        _union(1 << i for i in sums[start:end])
+        for start, end in itertools.pairwise(sorted({0, *cuts, len(sums)}))
     ]
 
 

@@ -23,7 +23,7 @@ from jaxdist.trees import PyTree
 
 
 class Engine(Protocol):
-    """Runs steps. It consumes the state that it is given, and never waits for the devices."""
+    """Runs steps. It consumes the state that it is given, and need not wait for the devices."""
 
     specs: State
     """How the state is laid out."""

@@ -2,7 +2,7 @@
 
 On accelerators that is XLA's job. On CPUs a collective holds its program up, and only programs that
 different threads launched run side by side. So the exchange is cut into parts, and a second thread
-launches those that send. Neither thread waits for a device.
+launches those that send.
 
 No two collectives run at once, because a device runs each thread's programs in their order. The
 first send reads what the step's first part gives, so it follows all that was launched before. The
@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import Mesh
 
+from jaxdist.cluster.tuning import has_one_core
 from jaxdist.collectives.fusion import split
 from jaxdist.collectives.meter import collecting
 from jaxdist.collectives.wire import nbytes
@@ -90,7 +91,13 @@ class Overlap:
         for part, program in zip(cut_step.early, cut_step.last.parts, strict=True):
             inputs = list(map(take, part.inputs))
             if part.sends:
+                # On one core, a part launched sooner would take the first send's turn.
+                goes_first = not under_way and has_one_core()
+                if goes_first:
+                    jax.block_until_ready(inputs)
                 launch = self._sender.submit(program, *inputs)
+                if goes_first:
+                    launch.result()
                 under_way |= {v: (launch, i) for i, v in enumerate(part.outputs)}
             else:
                 values.update(zip(part.outputs, program(*inputs), strict=True))
