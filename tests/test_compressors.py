@@ -150,6 +150,18 @@ def test_random_k_follows_the_seed_and_the_step():
         assert ((reduce(jd.RandomK(0.1), grads, **other)[0] != 0) != (first != 0)).any()
 
 
+@pytest.mark.parametrize("devices", [2, 3])
+def test_tuned_random_k_sends_a_new_half_at_each_step_in_a_quarter_of_the_bytes(devices):
+    grads = 1 + np.abs(normal(devices, 64, 128))
+    first, sent = reduce(jd.RandomK(), grads)
+    drawn = first != 0
+    assert (drawn.sum(), sent.payload) == (first.size // 2, first.nbytes // 4)
+    assert_close(first[drawn], 1.6 * grads.mean(0)[drawn], rtol=2**-7)
+    for other in ({"seed": 1}, {"steps": 2}):
+        again = reduce(jd.RandomK(), grads, **other)[0] != 0
+        assert (again == drawn).mean() == pytest.approx(0.5, abs=0.05)
+
+
 @pytest.mark.parametrize("ratio", [0.25, 0.3])
 def test_random_k_draws_every_entry_equally_often(ratio):
     codec, x = jd.RandomK(ratio), 1 + np.abs(normal(6, 10))

@@ -37,6 +37,7 @@ COMPRESSORS = [
     jd.TopK(k=7),
     jd.TopK(),
     jd.RandomK(0.3),
+    jd.RandomK(),
     jd.PowerSGD(2),
     jd.AdaptiveTopK(0.02, 0.08),
     jd.Selective(jd.Quantize(8), start_step=1),

@@ -141,6 +141,8 @@ def test_fragments_take_turns_and_each_is_sent_once_a_round():
 
 
 def test_every_can_be_a_schedule_and_the_calendar_can_go_back():
+    tuned = Calendar(jd.DiLoCo())
+    assert [step for step in range(1, 40) if tuned.due(step)] == [*range(1, 33), 34, 36, 38]
     calendar = Calendar(jd.DiLoCo(optax.linear_schedule(1, 4, 6), start_step=1))
     for _ in range(2):
         assert [step for step in range(1, 16) if calendar.due(step)] == [3, 5, 9, 13]

@@ -1,18 +1,17 @@
 """A random subset of each leaf, the same on every device."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxdist.compression.block_winners import SEND_AHEAD
+from jaxdist.collectives.wire import Leaves, Wire
 from jaxdist.compression.codec import Codec
 from jaxdist.compression.compressor import On
 from jaxdist.compression.noise import hashed
+from jaxdist.compression.random_half import RandomHalf
 from jaxdist.trees import PyTree
-
-_TUNED_RATIO = 0.5  # at a quarter, entries wait so long that Adam does little better than alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +19,7 @@ class RandomK(Codec):
     """Sends a fraction `ratio` of each leaf, drawn anew at each step from the run's seed.
 
     All devices draw the same entries, so no index is sent and the values are summed on the way.
-    Without `ratio` it sends half of the entries, 1.6 times over as `BlockWinners` does.
+    Without `ratio` it sends half of the entries in 16 bits, 1.6 times over as `TopK()` does.
     """
 
     ratio: float | None = None
@@ -28,7 +27,6 @@ class RandomK(Codec):
     gain: bool | None = None
     tuned_gain: ClassVar[bool] = True
     default_on: ClassVar[On] = "update"
-    linear: ClassVar[bool] = True
     whole_leaves: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -36,9 +34,21 @@ class RandomK(Codec):
         if self.ratio is not None:
             self._check_fraction("ratio")
 
+    @property
+    def linear(self) -> bool:  # type: ignore[override]
+        """16-bit values are not summed on the way."""
+        return self.ratio is not None
+
+    def reduce_keeping_rest(
+        self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
+    ) -> tuple[Leaves, Leaves, Any]:
+        if self.ratio:
+            return super().reduce_keeping_rest(leaves, state, key, wire)
+        return RandomHalf().reduce_keeping_rest(leaves, state, key, wire)
+
     def _indices(self, size: int, key: jax.Array) -> jax.Array:
         """One from each of k stretches, from a random start: no permutation is needed."""
-        k = max(1, round((self.ratio or _TUNED_RATIO) * size))
+        k = max(1, round((self.ratio or 0.5) * size))
         gap, longer = divmod(size, k)
         slots = jnp.arange(k, dtype=jnp.uint32)
         start, seed = jax.random.bits(key, (2,), jnp.uint32)
@@ -51,6 +61,4 @@ class RandomK(Codec):
 
     def decode(self, payload: PyTree, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
         dense = jnp.zeros(like.size, like.dtype).at[self._indices(like.size, key)]
-        return dense.set(
-            payload if self.ratio else SEND_AHEAD * payload, unique_indices=True
-        ).reshape(like.shape)
+        return dense.set(payload, unique_indices=True).reshape(like.shape)
