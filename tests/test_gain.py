@@ -53,3 +53,11 @@ def test_the_gain_restores_adams_progress_under_noise_and_only_there(tuned, plai
 )
 def test_only_optimizers_that_ignore_the_gradients_size_get_a_gain(optimizer, limit):
     assert gain_limit(optimizer, mlp()) == limit
+
+
+def test_the_limit_is_that_of_the_largest_leaves_on_which_the_gain_is_measured():
+    params = {f"w{size}": np.ones((size, 2), "f") for size in range(1, 9)}
+    for large, small, limit in (("adam", "sgd", 2), ("sgd", "adam", 1)):
+        labels = {name: large if len(x) > 4 else small for name, x in params.items()}
+        optimizer = optax.partition({"adam": optax.adam(1e-3), "sgd": optax.sgd(10.0)}, labels)
+        assert gain_limit(optimizer, params) == limit

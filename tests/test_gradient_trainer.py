@@ -235,3 +235,17 @@ def test_without_a_manager_a_checkpoint_is_due_every_thousand_steps():
         step = trainer.train_step(np.ones((1, 3), "f")).step
         due += [step] * trainer.checkpoint_due()
     assert due == [1000]
+
+
+def test_it_switches_to_a_faster_strategy_and_a_copy_of_its_state_keeps_that(monkeypatch):
+    seconds = {jd.AllReduce(): 2.0, jd.Ring(): 1.0}
+    monkeypatch.setattr("jaxdist.tuning.communication.time_strategies", lambda *_: seconds)
+    trainer, copy = (make(adaptive_communication=True, bandwidth_monitor_interval=3) for _ in "ab")
+    params = run(trainer, batches(6)[:2])
+    assert not trainer.communication_patterns().p2p_frequency
+    params = run(trainer, batches(6)[2:], params)
+    assert trainer.plan.strategy == jd.Ring() and trainer.communication_patterns().p2p_frequency
+    assert_close(params, on_one_device(loss, mlp(), optax.adam(1e-2), batches(6))[0])
+    copy.state = trainer.state
+    assert_same(run(copy, batches(1), params), run(trainer, batches(1), params))
+    assert copy.communication_patterns().p2p_frequency

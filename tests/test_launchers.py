@@ -16,7 +16,7 @@ from benchmarks.network import ROOT, results_in, unshare
 from jaxdist.cluster.spec import spec_from_environment
 from tests import faulty
 from tests.helpers import assert_close, examples
-from tests.processes import free_port, running, until
+from tests.processes import free_port, running, started, until
 
 LAUNCH = [sys.executable, "-m", "jaxdist", "launch"]
 SCRIPT = ROOT / "tests" / "faulty.py"
@@ -216,3 +216,17 @@ def test_each_process_gets_its_own_gpus_and_too_few_are_refused(tmp_path):
     assert "[0] 7,5\n" in errors and "[1] 3,1\n" in errors
     status, _, errors = finish([*options, "-n", 3, script], **gpus)
     assert status == 2 and "more GPUs than" in errors
+
+
+OWN_GPU = """
+import os, jax, jaxdist as jd
+rank, address = int(os.environ["RANK"]), "127.0.0.1:" + os.environ["JAXDIST_PORT"]
+jd.initialize(jd.ClusterSpec(2, rank, [3, None][rank], address))
+print(jax.config.values["jax_cuda_visible_devices"])
+"""
+
+
+def test_a_local_rank_limits_a_process_to_that_gpu():
+    with started(2, "-c", OWN_GPU) as processes:
+        outputs = [process.communicate(timeout=120) for process in processes]
+    assert [output.strip() for output, _ in outputs] == ["3", "all"], outputs

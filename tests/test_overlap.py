@@ -47,7 +47,11 @@ def early_parts(trainer):
     return next(iter(trainer._run.engine._overlap._cut_steps.values())).early
 
 
-def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(cut_trainer):
+@pytest.mark.parametrize("one_core", [False, True])
+def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(
+    cut_trainer, monkeypatch, one_core
+):
+    monkeypatch.setattr("jaxdist.training.overlap.has_one_core", lambda: one_core)
     trainer, steps = cut_trainer(), [*batches(2), examples(7), examples(24, 9)]
     losses = [trainer.step(batch).loss for batch in steps[:-1]]
     with counting_compiles() as compiles:
