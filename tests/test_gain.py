@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist.optim.gain import gain_limit
+from jaxdist.optim.gain import gain_limit, rank_leaves
 from tests.helpers import mlp, trainer_for
 
 
@@ -52,7 +52,7 @@ def test_the_gain_restores_adams_progress_under_noise_and_only_there(tuned, plai
     ids=["sgd", "decayed sgd", "frozen", "adamw", "short adam", "lion"],
 )
 def test_only_optimizers_that_ignore_the_gradients_size_get_a_gain(optimizer, limit):
-    assert gain_limit(optimizer, mlp()) == limit
+    assert gain_limit(optimizer, mlp(), rank_leaves(optimizer, mlp())) == limit
 
 
 def test_the_limit_is_that_of_the_largest_leaves_on_which_the_gain_is_measured():
@@ -60,4 +60,27 @@ def test_the_limit_is_that_of_the_largest_leaves_on_which_the_gain_is_measured()
     for large, small, limit in (("adam", "sgd", 2), ("sgd", "adam", 1)):
         labels = {name: large if len(x) > 4 else small for name, x in params.items()}
         optimizer = optax.partition({"adam": optax.adam(1e-3), "sgd": optax.sgd(10.0)}, labels)
-        assert gain_limit(optimizer, params) == limit
+        assert gain_limit(optimizer, params, rank_leaves(optimizer, params)) == limit
+
+
+@pytest.mark.parametrize(
+    "tuned", [{"gradient_compression": jd.OneBit()}, {"local_steps": jd.DiLoCo()}], ids=str
+)
+def test_a_head_gets_its_gain_beside_larger_leaves_that_the_optimizer_freezes(tuned):
+    params = {"head": np.zeros((32, 64), "f"), "backbone": [np.zeros((64, 64), "f")] * 4}
+    rules = {"head": optax.adam(0.01), "backbone": optax.set_to_zero()}
+    optimizer = optax.partition(rules, {name: name for name in params})
+    trainer = trainer_for(
+        lambda p, batch, key: (p["head"] * batch).sum(), optimizer, params, **tuned
+    )
+    random = np.random.default_rng(0)
+    for _ in range(60):
+        trainer.step(1 + 10 * random.standard_normal((4, 32, 64), "f"))
+    trainer.flush()
+    moved = -float(trainer.params["head"].mean())
+    assert moved == pytest.approx(distance(rules["head"], 10), rel=0.15)
+
+
+def test_a_tree_with_no_real_leaf_gets_no_gain():
+    tx = jd.distributed(optax.adam(0.01), "i", jd.OneBit())
+    assert optax.tree.get(tx.init(np.zeros((8, 4), np.complex64)), "gain_limit") == 1

@@ -1,5 +1,8 @@
 """A step that is cut into parts gives what one program would."""
 
+import threading
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax import P, lax
 
 import jaxdist as jd
 from jaxdist.collectives import wire
+from jaxdist.monitor.programs import Program
 from jaxdist.training import blueprint, cutting
 from jaxdist.training.jaxprs import communicates, evaluate, is_product
 from tests.helpers import (
@@ -47,11 +51,7 @@ def early_parts(trainer):
     return next(iter(trainer._run.engine._overlap._cut_steps.values())).early
 
 
-@pytest.mark.parametrize("one_core", [False, True])
-def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(
-    cut_trainer, monkeypatch, one_core
-):
-    monkeypatch.setattr("jaxdist.training.overlap.has_one_core", lambda: one_core)
+def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(cut_trainer):
     trainer, steps = cut_trainer(), [*batches(2), examples(7), examples(24, 9)]
     losses = [trainer.step(batch).loss for batch in steps[:-1]]
     with counting_compiles() as compiles:
@@ -62,6 +62,38 @@ def test_it_trains_as_one_device_does_and_sends_before_the_backward_pass_ends(
     assert not compiles
     first, sends, second, *_ = early_parts(trainer)
     assert sends.sends and not first.sends and any(map(is_product, second.equations))
+
+
+def test_on_one_core_the_first_send_is_launched_before_the_next_part(cut_trainer, monkeypatch):
+    monkeypatch.setattr("jaxdist.training.overlap.has_one_core", lambda: True)
+    trainer, launched, launch = cut_trainer(), [], Program.__call__
+
+    def late_sender(program, *arguments):
+        sends = threading.current_thread() is not threading.main_thread()
+        time.sleep(0.05 * sends)
+        launched.append(sends)
+        return launch(program, *arguments)
+
+    trainer.step(examples(24))
+    monkeypatch.setattr(Program, "__call__", late_sender)
+    trainer.step(examples(24))
+    assert launched[:3] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "lengths"),
+    [
+        ([1] * 10, [3, 4, 3]),
+        ([0, 8, 16, 6], [2, 1, 1]),
+        ([9, 1], [1, 1]),
+        ([1, 9], [2]),
+        ([9], [1]),
+    ],
+    ids=str,
+)
+def test_groups_end_near_their_shares_and_little_is_not_sent_early(megabytes, lengths):
+    groups = cutting._groups(list(range(len(megabytes))), [n << 20 for n in megabytes])
+    assert [group.bit_count() for group in groups] == lengths
 
 
 def with_statistics(params, batch, key, model_state):

@@ -15,7 +15,7 @@ from jaxdist.compression.compressor import KeepsRest
 from jaxdist.compression.half import Half
 from jaxdist.compression.noise import hashed
 
-_PAIR_GAP = 128  # a pair's entries lie this far apart, so that pairs vectorise
+_NARROW = Half("bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,11 @@ class RandomHalf(KeepsRest):
     def reduce_keeping_rest(
         self, leaves: Leaves, state: Any, key: jax.Array, wire: Wire
     ) -> tuple[Leaves, Leaves, Any]:
-        batches = Batches(leaves, [(2, _PAIR_GAP)] * len(leaves))
+        # A pair's entries lie half a block apart, so that pairs vectorise.
+        batches = Batches(leaves, [(2, _NARROW.block_size(x.shape) // 2) for x in leaves])
         seeds = jax.random.bits(key, (len(batches.arrays),), jnp.uint32)
         sides = [
-            (hashed(x.size // 2, seed) >> 31).reshape(-1, _PAIR_GAP)
+            (hashed(x.size // 2, seed) >> 31).reshape(len(x), -1)
             for x, seed in zip(batches.arrays, seeds, strict=True)
         ]
         drawn = computed_once(
@@ -41,7 +42,7 @@ class RandomHalf(KeepsRest):
             ],
             wire.axes.names,
         )
-        means, sent, _ = Half("bfloat16").reduce(drawn, (), key, wire)
+        means, sent, _ = _NARROW.reduce(drawn, (), key, wire)
         rest = [x - _spread(*pair) for x, *pair in zip(batches.arrays, sent, sides, strict=True)]
         means = computed_once(lambda: list(map(_spread, means, sides)), wire.axes.names)
         return batches.restore(means), batches.restore(rest), state

@@ -48,7 +48,7 @@ class RandomK(Codec):
 
     def _indices(self, size: int, key: jax.Array) -> jax.Array:
         """One from each of k stretches, from a random start: no permutation is needed."""
-        k = max(1, round((self.ratio or 0.5) * size))
+        k = max(1, round((self.ratio or 0.5) * size))  # the recipe's share, for a wrapper
         gap, longer = divmod(size, k)
         slots = jnp.arange(k, dtype=jnp.uint32)
         start, seed = jax.random.bits(key, (2,), jnp.uint32)

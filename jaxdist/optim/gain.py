@@ -11,27 +11,37 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist.optim.probing import update_sizes
+from jaxdist.optim.probing import follows_gradient, update_sizes
 from jaxdist.trees import PyTree, every_nth, is_float, shape_of
 
 _MOST_GAIN = 2.0  # all that four replicas need; more has not been measured
 _SAMPLED_LEAVES, _SAMPLES_PER_LEAF = 4, 32
 
 
-def gain_limit(optimizer: optax.GradientTransformation, params: PyTree) -> jax.Array:
+def rank_leaves(optimizer: optax.GradientTransformation, params: PyTree) -> list[int]:
+    """The positions of the leaves to measure the gain on: the largest that are trained first."""
+    leaves = list(map(shape_of, jax.tree.leaves(params)))
+    trained = follows_gradient(optimizer, params)
+    floats = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
+    return sorted(floats, key=lambda i: (not trained[i], -leaves[i].size))
+
+
+def gain_limit(
+    optimizer: optax.GradientTransformation, params: PyTree, ranked: list[int]
+) -> jax.Array:
     """The most gain for an optimizer: 1 unless its steps ignore the gradient's size."""
     # Gradients below any clipping threshold and above any eps; parameters too small to decay.
     runs = [[(size, 1e-6)] * 3 for size in (1e-4, 1e-3)]
-    small, large = update_sizes(optimizer, params, (1, 1), runs, _sampled(params))
+    small, large = update_sizes(optimizer, params, (1, 1), runs, ranked[:_SAMPLED_LEAVES])
     return jnp.where(large.sum() < 1.5 * small.sum(), _MOST_GAIN, 1).astype(jnp.float32)
 
 
-def sample(change: PyTree) -> tuple[jax.Array, jax.Array]:
+def sample(change: PyTree, ranked: list[int]) -> tuple[jax.Array, jax.Array]:
     """Some entries of a replica's step, and their squared norm: to be averaged over replicas."""
     leaves = jax.tree.leaves(change)
     picked = [
-        every_nth(leaves[i], leaves[i].size // _SAMPLES_PER_LEAF)[0][:_SAMPLES_PER_LEAF]
-        for i in _sampled(change)
+        every_nth(x, x.size // _SAMPLES_PER_LEAF)[0][:_SAMPLES_PER_LEAF]
+        for x in (leaves[i] for i in ranked[:_SAMPLED_LEAVES])
     ]
     entries = jnp.concatenate([jnp.zeros(0, jnp.float32), *picked])
     return entries, jnp.square(entries).sum()
@@ -42,10 +52,3 @@ def gain(mean_sample: tuple[jax.Array, jax.Array], limit: jax.Array) -> jax.Arra
     entries, squared_norm = mean_sample
     ratio = jnp.sqrt(squared_norm / jnp.square(entries).sum())
     return jnp.where(jnp.isfinite(ratio), jnp.clip(ratio, 1, limit), 1).astype(jnp.float32)
-
-
-def _sampled(tree: PyTree) -> list[int]:
-    """The positions of the leaves on which the gain is measured: the largest."""
-    leaves = list(map(shape_of, jax.tree.leaves(tree)))
-    floats = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
-    return sorted(floats, key=lambda i: -leaves[i].size)[:_SAMPLED_LEAVES]

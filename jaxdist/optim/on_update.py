@@ -8,7 +8,7 @@ from jaxdist.collectives.axes import Axes
 from jaxdist.collectives.per_device import PerDevice
 from jaxdist.collectives.replication import as_varying
 from jaxdist.compression.reduction import Reduction
-from jaxdist.optim.gain import gain, gain_limit, sample
+from jaxdist.optim.gain import gain, gain_limit, rank_leaves, sample
 from jaxdist.optim.on_gradient import OnGradient
 from jaxdist.optim.sync import Exchanged, Rule, Sync, SyncState
 from jaxdist.trees import PyTree
@@ -18,8 +18,9 @@ class OnUpdate(Sync):
     """Adam's moments see uncompressed gradients, and its evenly sized updates compress well."""
 
     def init(self, params: PyTree) -> SyncState:
-        compressor = self.reduction.compressor
-        limit = gain_limit(self.rule.plain, params) if compressor and compressor.has_gain else None
+        compressor, plain, limit = self.reduction.compressor, self.rule.plain, None
+        if compressor and compressor.has_gain:
+            limit = gain_limit(plain, params, rank_leaves(plain, params))
         return SyncState(PerDevice(self.rule.init(params)), self.reduction.init(params), limit)
 
     def exchange(
@@ -38,7 +39,10 @@ class OnUpdate(Sync):
         optimizer, own = as_varying((state.optimizer.get(), params), axes.names)
         observed = self.rule.observe(grads, optimizer, **extra)
         updates, optimizer = self.rule.update(grads, optimizer, own, observed, **extra)
-        riders = riders, observed, None if state.gain_limit is None else sample(updates)
+        own_sample = None
+        if state.gain_limit is not None:
+            own_sample = sample(updates, rank_leaves(self.rule.plain, grads))
+        riders = riders, observed, own_sample
         reduced = self.reduction(updates, state.reduction, axes, weight=weight, riders=riders)
         state = state._replace(optimizer=state.optimizer.set(optimizer), reduction=reduced.state)
         mean, (riders, observed, mean_sample) = reduced.mean, reduced.riders

@@ -62,8 +62,10 @@ class Fragment:
     with_model_state: bool
     reduction: Reduction
     optimizer: optax.GradientTransformation | None
+    ranked: list[int] | None
+    """Its positions as `rank_leaves` orders them; `None` without a gain."""
 
-    def init(self, point: Point, *, overlap: bool, gain: bool) -> Turn:
+    def init(self, point: Point, *, overlap: bool) -> Turn:
         """One device's state."""
         part, nothing = jax.tree.map(widen, self._part(point).params), self._change(point, point)
         return Turn(
@@ -72,7 +74,7 @@ class Fragment:
             jnp.int32(0),
             jnp.bool_(False),
             PerDevice(nothing) if overlap else None,
-            sample(nothing.params) if gain else None,
+            self._sample(nothing),
         )
 
     def stage(self, shared: Point, own: Point, turn: Turn, step: jax.Array) -> Turn:
@@ -86,7 +88,7 @@ class Fragment:
         axes, change = Axes.of(AXES), turn.change.get()
         zeros = PerDevice(None, stacked=True).set(self.reduction.init(change.params).residual.value)
         state = turn.reduction._replace(step=turn.step - 1, residual=zeros)
-        riders = change.model_state, turn.sample and sample(change.params)
+        riders = change.model_state, self._sample(change)
         reduced = self.reduction(change.params, state, axes, riders=riders, per_node=True)
         mean = Point(reduced.marked_mean(), reduced.riders[0])
         return Arrival(mean, reduced.state, reduced.riders[1], axes.meter.digits())
@@ -122,6 +124,9 @@ class Fragment:
             self._into(own, jax.tree.map(apply_change, moved, since)),
             turn,
         )
+
+    def _sample(self, change: Point) -> Any:
+        return None if self.ranked is None else sample(change.params, self.ranked)
 
     def _change(self, shared: Point, own: Point) -> Point:
         return jax.tree.map(change_between, self._part(shared), self._part(own))

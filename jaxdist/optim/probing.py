@@ -30,7 +30,6 @@ def update_sizes(
         sizes: for each step of each run, the size of the gradient and that of the parameters.
         watched: the positions of the leaves to sum, by default all. Only they are compiled.
     """
-    init, update = optax.with_extra_args_support(optimizer)
 
     def run(largest: float, count: jax.Array, steps: jax.Array) -> jax.Array:
         leaves, structure = jax.tree.flatten(params)
@@ -47,15 +46,12 @@ def update_sizes(
 
         def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
             grads, at = pattern(0.7, size[0]), pattern(1.3, size[1])
-            extra = {
-                "value": size[0],
-                "grad": grads,
-                "value_fn": lambda p: optax.tree.vdot(grads, p),
-            }
-            updates, after = update(grads, state, at, **extra)
+            updates, after = _update(optimizer, grads, state, at, size[0])
             moves = jax.tree.leaves(updates)
             moves = moves if watched is None else [moves[i] for i in watched]
-            total = jnp.concatenate([widen(move).ravel() for move in moves])
+            total = jnp.concatenate(
+                [jnp.zeros(0, jnp.float32), *(widen(move).ravel() for move in moves)]
+            )
             return cast_like(after, state), jnp.abs(total).sum()
 
         def started(path: jax.tree_util.KeyPath, x: Any) -> jax.Array:
@@ -65,7 +61,8 @@ def update_sizes(
             )
             return jnp.full_like(x, count) if counter else x
 
-        return jax.lax.scan(step, jax.tree.map_with_path(started, init(pattern(1.3, 1))), steps)[1]
+        first = jax.tree.map_with_path(started, optimizer.init(pattern(1.3, 1)))
+        return jax.lax.scan(step, first, steps)[1]
 
     def runs(largest: float) -> jax.Array:
         arguments = np.array(counts, np.int32), np.array(sizes, np.float32)
@@ -76,6 +73,27 @@ def update_sizes(
         return runs(2)
     except (TypeError, ValueError):  # it holds arrays of the parameters' shapes, such as a mask
         return runs(math.inf)
+
+
+def follows_gradient(optimizer: optax.GradientTransformation, params: PyTree) -> list[bool]:
+    """For each leaf, whether any gradient enters its update: a frozen one's does not."""
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.float32), params)
+    jaxpr = jax.make_jaxpr(
+        lambda grads, at: _update(optimizer, grads, optimizer.init(at), at, jnp.float32(1))[0]
+    )(like, like).jaxpr
+    reached = set(map(id, jaxpr.invars[: len(jax.tree.leaves(like))]))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(update) in reached for update in jaxpr.outvars]
+
+
+def _update(
+    optimizer: optax.GradientTransformation, grads: PyTree, state: Any, at: PyTree, value: jax.Array
+) -> tuple[PyTree, Any]:
+    return optax.with_extra_args_support(optimizer).update(
+        grads, state, at, value=value, grad=grads, value_fn=lambda p: optax.tree.vdot(grads, p)
+    )
 
 
 def _wave(phase: float, shape: list[int]) -> np.ndarray:

@@ -19,6 +19,7 @@ WORTH_CUTTING = 2 << 20
 """Bytes. Fewer take less time on a gigabit link than the further programs do."""
 # The first group keeps the link busy until the second is ready; the last leaves little to decode.
 _GROUP_ENDS = (0.3, 0.7)
+_LEAST_GROUP = 0.15  # sending a smaller share early does not repay the further programs
 _VIEWS = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose")
 
 
@@ -71,10 +72,8 @@ def _groups(sums: list[int], sizes: list[int]) -> list[int]:
     if total < WORTH_CUTTING:
         return []
     before = list(itertools.accumulate(sizes, initial=0))
-    cuts = {
-        min(range(1, len(sums)), key=lambda i: abs(before[i] - end * total), default=0)
-        for end in _GROUP_ENDS
-    }
+    places = [i for i in range(len(sums)) if before[i] >= _LEAST_GROUP * total]
+    cuts = [min(places, key=lambda i: abs(before[i] - x * total), default=0) for x in _GROUP_ENDS]
     return [
         _union(1 << i for i in sums[start:end])
         for start, end in itertools.pairwise(sorted({0, *cuts, len(sums)}))

@@ -15,7 +15,7 @@ from jaxdist.collectives.per_device import PerDevice
 from jaxdist.compression.reduction import Reduction
 from jaxdist.mesh import AXES
 from jaxdist.optim.diloco import Calendar, DiLoCo, split_into_fragments
-from jaxdist.optim.gain import gain, gain_limit
+from jaxdist.optim.gain import gain, gain_limit, rank_leaves
 from jaxdist.optim.outer import Arrival, Fragment, Point, Turn
 from jaxdist.optim.scheduled import Knobs
 from jaxdist.training.batches import Batch
@@ -51,11 +51,17 @@ class Rounds:
         overlap: bool,
     ) -> None:
         self._step, self._compiler, self._overlap = step, compiler, overlap
-        self._has_gain = diloco.has_gain
+        self._ranked = rank_leaves(step.sync.rule.plain, like[0]) if diloco.has_gain else None
         self._exact_steps, self._calendar = diloco.start_step, Calendar(diloco)
         groups = split_into_fragments([x.size for x in jax.tree.leaves(like[0])], diloco.fragments)
         self._fragments = [
-            Fragment(group, group is groups[-1], reduction, diloco.outer_optimizer)
+            Fragment(
+                group,
+                group is groups[-1],
+                reduction,
+                diloco.outer_optimizer,
+                self._ranked and [i for i in self._ranked if i in group],
+            )
             for group in groups
         ]
         self.specs = per_device.partition_specs(jax.eval_shape(self._first_state, *like), AXES)
@@ -168,11 +174,9 @@ class Rounds:
 
     def _first_state(self, params: PyTree, model_state: PyTree) -> State:
         state, point = self._step.init(params, model_state), Point(params, model_state)
-        turns = tuple(
-            fragment.init(point, overlap=self._overlap, gain=self._has_gain)
-            for fragment in self._fragments
-        )
-        limit = gain_limit(self._step.sync.rule.plain, params) if self._has_gain else None
+        turns = tuple(fragment.init(point, overlap=self._overlap) for fragment in self._fragments)
+        plain = self._step.sync.rule.plain
+        limit = None if self._ranked is None else gain_limit(plain, params, self._ranked)
         state = state._replace(
             sync=PerDevice(state.sync), rounds=RoundState(PerDevice(point), turns, limit)
         )
