@@ -18,7 +18,15 @@ import jaxdist as jd
 from benchmarks.network import report
 from tests.helpers import examples, trainer_for
 
+
+def lose_a_peer():
+    """A real one's leaving fails only a collective that happens to wait for that very peer."""
+    time.sleep(3)
+    sys.excepthook(RuntimeError, RuntimeError("Gloo: Connection closed by peer"), None)
+
+
 FAULTS = {
+    "lose a peer": lose_a_peer,
     "raise": lambda: 1 / 0,
     "exit": lambda: sys.exit(3),
     "sleep": lambda: time.sleep(600),

@@ -76,6 +76,13 @@ def test_one_processs_fault_ends_the_others_with_its_cause(rank, fault, cause, t
 
 
 @pytest.mark.slow
+def test_a_lost_peer_is_put_down_to_a_frozen_process_0_which_cannot_say_why(tmp_path):
+    faults = [[0, 8, "freeze"], [1, 8, "lose a peer"]]
+    ((status, _, errors),) = job(2, tmp_path / "a", [1], faults=faults, save_steps=1000)
+    assert status == 70 and "a peer left" in errors and "process 0 does not answer" in errors
+
+
+@pytest.mark.slow
 def test_a_peers_compiling_does_not_count_as_waiting(tmp_path):
     ended = job(2, tmp_path / "a", faults=[[1, 8, "compile"]], communication_timeout_ms=5000)
     assert [status for status, _, _ in ended] == [0, 0], ended

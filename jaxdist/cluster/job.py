@@ -100,8 +100,11 @@ class Job:
         if isinstance(error, Preempted):  # all are leaving, in step
             print(f"jaxdist: {error}", file=sys.stderr)
             raise SystemExit(PREEMPTED_STATUS)
-        if "gloo" in str(error).lower() or isinstance(error, jax.errors.JaxRuntimeError):
+        lost_peer = "gloo" in str(error).lower()
+        if lost_peer or isinstance(error, jax.errors.JaxRuntimeError):
             time.sleep(0.2)  # a collective fails when a peer is gone, and that is the first cause
+        if lost_peer:
+            self.watchdog.leave_if_cut_off()
         self._show(kind, error, trace)
         if self.size == 1:
             return

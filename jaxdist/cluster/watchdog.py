@@ -11,7 +11,7 @@ from jaxdist.cluster.channel import Channel, in_background
 from jaxdist.cluster.compiling import compile_clock
 
 DEFAULT_TIMEOUT_MS = 600_000
-_ROLL_CALL_SECONDS = 0.8
+_ROLL_CALL_SECONDS, _PING_SECONDS = 0.8, 0.4
 _DEPARTED_SECONDS = 1.0  # for what a process sent before it left to arrive
 
 
@@ -80,6 +80,14 @@ class Watchdog:
         for peer in range(1, channel.size) if channel.rank == 0 else [0]:
             channel.call(peer, "bye", self.meetings)
 
+    def leave_if_cut_off(self) -> None:
+        """After a peer has gone: only process 0 can pass on why, so its silence is the cause."""
+        self._channel.call(0, "ask", "ping", "status", [])
+        try:
+            self._channel.receive(0, "ping", _PING_SECONDS)
+        except queue.Empty:
+            self._give_up("a peer left, as one does after", verdict({}, 1, self.timeout))
+
     def _bye(self, source: int, meetings: int) -> None:
         self._channel.departed.add(source)
         self._departure = min(self._departure, (meetings, source))
@@ -108,11 +116,11 @@ class Watchdog:
             if min(waited, compile_clock.idle_seconds()) > self.timeout:
                 found = self._ask_for_verdict()
                 if found and self._wait == wait:
-                    cause = (
-                        f"process {channel.rank} waited longer than communication_timeout_ms="
-                        f"{self.timeout * 1e3:.0f}; {found[0]}."
-                    )
-                    channel.abort(channel.rank, cause, found[1])
+                    self._give_up(f"process {channel.rank} waited longer than", found)
+
+    def _give_up(self, event: str, found: Any) -> None:
+        cause = f"{event} communication_timeout_ms={self.timeout * 1e3:.0f}; {found[0]}."
+        self._channel.abort(self._channel.rank, cause, found[1])
 
     def _ask_for_verdict(self) -> Any:
         self._channel.call(0, "stuck", self.timeout)
