@@ -59,7 +59,7 @@ def test_sigterm_to_one_process_saves_one_step_in_all(settings, tmp_path):
         (1, "kill", "process 1 was killed"),
         (1, "exit", "process 1 exited while the others went on"),
         (2, "freeze", "communication_timeout_ms=5000; process 2 does not answer"),
-        (0, "freeze", "communication_timeout_ms=5000; process 0 does not answer"),
+        (0, "freeze", "process 0 does not answer"),
         (1, "sleep", "process 1 has not come to this step"),
     ],
 )
@@ -79,7 +79,8 @@ def test_one_processs_fault_ends_the_others_with_its_cause(rank, fault, cause, t
 def test_a_lost_peer_is_put_down_to_a_frozen_process_0_which_cannot_say_why(tmp_path):
     faults = [[0, 8, "freeze"], [1, 8, "lose a peer"]]
     ((status, _, errors),) = job(2, tmp_path / "a", [1], faults=faults, save_steps=1000)
-    assert status == 70 and "a peer left" in errors and "process 0 does not answer" in errors
+    assert status == 70 and "a collective failed; process 0 does not answer" in errors
+    assert "Connection closed by peer" in errors
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -100,14 +101,14 @@ class Job:
         if isinstance(error, Preempted):  # all are leaving, in step
             print(f"jaxdist: {error}", file=sys.stderr)
             raise SystemExit(PREEMPTED_STATUS)
-        lost_peer = "gloo" in str(error).lower()
+        lost_peer = re.search(r"\bgloo\b", str(error), re.IGNORECASE)
         if lost_peer or isinstance(error, jax.errors.JaxRuntimeError):
             time.sleep(0.2)  # a collective fails when a peer is gone, and that is the first cause
-        if lost_peer:
-            self.watchdog.leave_if_cut_off()
         self._show(kind, error, trace)
         if self.size == 1:
             return
+        if lost_peer:
+            self.watchdog.leave_if_cut_off()
         summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
         self.channel.abort(self.rank, f"process {self.rank} failed with {summary}", [self.rank], 1)
 

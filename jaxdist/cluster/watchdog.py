@@ -86,7 +86,7 @@ class Watchdog:
         try:
             self._channel.receive(0, "ping", _PING_SECONDS)
         except queue.Empty:
-            self._give_up("a peer left, as one does after", verdict({}, 1, self.timeout))
+            self._give_up("a collective failed", verdict({}, 1, self.timeout))
 
     def _bye(self, source: int, meetings: int) -> None:
         self._channel.departed.add(source)
@@ -116,11 +116,11 @@ class Watchdog:
             if min(waited, compile_clock.idle_seconds()) > self.timeout:
                 found = self._ask_for_verdict()
                 if found and self._wait == wait:
-                    self._give_up(f"process {channel.rank} waited longer than", found)
+                    limit = f"communication_timeout_ms={self.timeout * 1e3:.0f}"
+                    self._give_up(f"process {channel.rank} waited longer than {limit}", found)
 
     def _give_up(self, event: str, found: Any) -> None:
-        cause = f"{event} communication_timeout_ms={self.timeout * 1e3:.0f}; {found[0]}."
-        self._channel.abort(self._channel.rank, cause, found[1])
+        self._channel.abort(self._channel.rank, f"{event}; {found[0]}.", found[1])
 
     def _ask_for_verdict(self) -> Any:
         self._channel.call(0, "stuck", self.timeout)
