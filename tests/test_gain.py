@@ -63,8 +63,27 @@ def test_the_limit_is_that_of_the_largest_leaves_on_which_the_gain_is_measured()
         assert gain_limit(optimizer, params, rank_leaves(optimizer, params)) == limit
 
 
+@pytest.mark.parametrize("frozen", [optax.set_to_zero(), optax.adamw(0.0)], ids=["off", "rate 0"])
 @pytest.mark.parametrize(
-    "tuned", [{"gradient_compression": jd.OneBit()}, {"local_steps": jd.DiLoCo()}], ids=str
+    "wrap",
+    [
+        lambda inner: optax.chain(optax.clip_by_global_norm(1.0), inner),
+        lambda inner: optax.apply_if_finite(inner, 5),
+        lambda inner: optax.MultiSteps(inner, 2).gradient_transformation(),
+    ],
+    ids=["clipped", "if finite", "accumulated"],
+)
+def test_a_frozen_leaf_is_ranked_last_inside_any_wrapper(wrap, frozen):
+    params = {"a": np.zeros(8, "f"), "b": np.zeros(64, "f"), "c": np.zeros(16, "f")}
+    inner = optax.partition({0: optax.adam(0.01), 1: frozen}, {"a": 0, "b": 1, "c": 0})
+    assert rank_leaves(wrap(inner), params) == [2, 0, 1]
+    assert gain_limit(wrap(inner), params, [2, 0, 1]) == 2
+
+
+@pytest.mark.parametrize(
+    "tuned",
+    [{"gradient_compression": jd.OneBit()}, {"local_steps": jd.DiLoCo(fragments=3)}],
+    ids=["on the update", "fragments"],
 )
 def test_a_head_gets_its_gain_beside_larger_leaves_that_the_optimizer_freezes(tuned):
     params = {"head": np.zeros((32, 64), "f"), "backbone": [np.zeros((64, 64), "f")] * 4}

@@ -7,6 +7,8 @@ size of a replica's step over the size of the mean step, estimated from a few en
 whose mean step is the exact one, it is 1.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -47,8 +49,9 @@ def sample(change: PyTree, ranked: list[int]) -> tuple[jax.Array, jax.Array]:
     return entries, jnp.square(entries).sum()
 
 
-def gain(mean_sample: tuple[jax.Array, jax.Array], limit: jax.Array) -> jax.Array:
-    """The gain that the replicas' mean `sample` calls for."""
-    entries, squared_norm = mean_sample
-    ratio = jnp.sqrt(squared_norm / jnp.square(entries).sum())
-    return jnp.where(jnp.isfinite(ratio), jnp.clip(ratio, 1, limit), 1).astype(jnp.float32)
+def gain(mean_samples: Sequence[tuple[jax.Array, jax.Array]], limit: jax.Array) -> jax.Array:
+    """The gain that the replicas' mean `sample`s call for. One that has not moved has no say."""
+    ratios = jnp.sqrt(jnp.stack([norm / jnp.square(x).sum() for x, norm in mean_samples]))
+    known = jnp.isfinite(ratios)
+    total = jnp.clip(ratios, 1, limit).sum(where=known)
+    return jnp.where(known.any(), total / known.sum(), 1).astype(jnp.float32)

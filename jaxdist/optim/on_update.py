@@ -47,7 +47,7 @@ class OnUpdate(Sync):
         state = state._replace(optimizer=state.optimizer.set(optimizer), reduction=reduced.state)
         mean, (riders, observed, mean_sample) = reduced.mean, reduced.riders
         if state.gain_limit is not None:
-            factor = gain(mean_sample, state.gain_limit)
+            factor = gain([mean_sample], state.gain_limit)
             mean = jax.tree.map(lambda x: (x * factor).astype(x.dtype), mean)
         return Exchanged(reduced._replace(mean=mean, riders=riders, state=None), observed), state
 

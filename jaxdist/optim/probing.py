@@ -4,6 +4,7 @@ An optimizer is closures, with no settings to read. Miniature leaves keep the co
 independent of the model's size.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 
 from jaxdist.trees import PyTree, cast_like, widen
 
@@ -81,11 +83,25 @@ def follows_gradient(optimizer: optax.GradientTransformation, params: PyTree) ->
     jaxpr = jax.make_jaxpr(
         lambda grads, at: _update(optimizer, grads, optimizer.init(at), at, jnp.float32(1))[0]
     )(like, like).jaxpr
-    reached = set(map(id, jaxpr.invars[: len(jax.tree.leaves(like))]))
+    count = len(jax.tree.leaves(like))
+    return _reached(jaxpr, [True] * count + [False] * count)
+
+
+def _reached(jaxpr: Any, sources: list[bool]) -> list[bool]:
+    """Which results the marked inputs flow into. A test of them, as for NaN, carries nothing."""
+    reached = set(map(id, itertools.compress(jaxpr.invars, sources)))
     for equation in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    return [id(update) in reached for update in jaxpr.outvars]
+        name, given = equation.primitive.name, [id(v) in reached for v in equation.invars]
+        if name in ("cond", "jit"):
+            bodies = core.jaxprs_in_params(equation.params)
+            ways = [_reached(body, given[1:] if name == "cond" else given) for body in bodies]
+            flows = list(map(any, zip(*ways, strict=True)))
+        else:
+            constants = (v.val for v in equation.invars if isinstance(v, core.Literal))
+            carries = any(given) and (name != "mul" or all(map(np.any, constants)))
+            flows = [carries and v.aval.dtype != jnp.bool_ for v in equation.outvars]
+        reached.update(map(id, itertools.compress(equation.outvars, flows)))
+    return [id(result) in reached for result in jaxpr.outvars]
 
 
 def _update(

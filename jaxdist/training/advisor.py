@@ -44,7 +44,7 @@ _RECIPES: dict[str, tuple[dict[str, Any], float | None]] = {
     "OneBit()": ({"gradient_compression": OneBit()}, 0.007),
     "TopK()": ({"gradient_compression": TopK()}, 0.001),
     "DiLoCo()": ({"local_steps": DiLoCo()}, 0.025),
-    "slow_link()": (SLOW_LINK, 0.024),
+    "slow_link()": (SLOW_LINK, 0.025),
 }
 _BASELINES = ["exact", "Half()"]
 _REPEATS, _TIMING_SECONDS = (3, 40), 0.5  # short steps are timed more often, as they are noisier

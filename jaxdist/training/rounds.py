@@ -188,7 +188,7 @@ class Rounds:
         ) -> Any:
             samples, limit = gains
             if limit is not None:
-                knobs = knobs._replace(gain=sum(gain(one, limit) for one in samples) / len(samples))
+                knobs = knobs._replace(gain=gain(samples, limit))
             step, sync, own = replica
             state = State(step, *own.get(), sync.get())  # type: ignore[call-arg]
             axes = Axes.of(AXES) if exact else Axes.of(AXES).replica()
