@@ -88,6 +88,7 @@ LANGUAGE = [
 ]
 
 
+@pytest.mark.slow
 def test_text_however_it_was_saved_and_token_files_give_the_same_model(folder):
     text = "héllo, wörld\n" * 60
     (folder / "saved.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))

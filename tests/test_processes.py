@@ -31,14 +31,12 @@ def job(*arguments):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
         {"gradient_compression": jd.PowerSGD(2), "sync_strategy": jd.Hierarchical()},
-        pytest.param(
-            {"gradient_compression": jd.Quantize(8), "async_param_updates": True},
-            marks=pytest.mark.slow,
-        ),
+        {"gradient_compression": jd.Quantize(8), "async_param_updates": True},
     ],
     ids=["powersgd", "delayed"],
 )

@@ -334,6 +334,7 @@ def test_a_job_that_a_real_memory_cap_stops_runs_with_a_budget():
     assert results_in(planned.stdout)[0]["planned"] <= 250
 
 
+@pytest.mark.slow
 def test_a_batch_of_a_new_shape_is_planned_for():
     trainer = planned(Static(6), 0)
     trainer.step(ROWS[:, :8])
